@@ -1,0 +1,55 @@
+"""Tokenway: everything on either side of a language model's forward pass."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tokenway.batching.collate import collate as collate
+    from tokenway.batching.loader import Loader as Loader
+    from tokenway.core.batch import Batch as Batch
+    from tokenway.core.errors import DataError as DataError
+    from tokenway.jobs.generate import Generation as Generation
+    from tokenway.jobs.generate import generate as generate
+    from tokenway.jobs.prepare import prepare as prepare
+    from tokenway.sampling.functions import process_logits as process_logits
+    from tokenway.sampling.functions import sample as sample
+    from tokenway.sampling.params import SamplingParams as SamplingParams
+    from tokenway.sampling.sampler import Sampler as Sampler
+    from tokenway.store.store import Store as Store
+    from tokenway.text.chat import encode_chat as encode_chat
+    from tokenway.text.tokenizer import Tokenizer as Tokenizer
+
+__version__ = "0.1.0"
+
+# Each name's module is imported on first use, so a program pays only for the parts that it calls.
+_MODULES = {
+    "Batch": "core.batch",
+    "DataError": "core.errors",
+    "Generation": "jobs.generate",
+    "Loader": "batching.loader",
+    "Sampler": "sampling.sampler",
+    "SamplingParams": "sampling.params",
+    "Store": "store.store",
+    "Tokenizer": "text.tokenizer",
+    "collate": "batching.collate",
+    "encode_chat": "text.chat",
+    "generate": "jobs.generate",
+    "prepare": "jobs.prepare",
+    "process_logits": "sampling.functions",
+    "sample": "sampling.functions",
+}
+__all__ = list(_MODULES)
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _MODULES:
+            raise AttributeError(f"module 'tokenway' has no attribute {name!r}")
+        value = globals()[name] = getattr(importlib.import_module(f"tokenway.{_MODULES[name]}"), name)
+        return value
+
+
+def __dir__() -> list[str]:
+    return sorted([*__all__, "__version__"])

@@ -1,0 +1,4 @@
+from tokenway.cli.main import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Rows to batches: the order, the collator and the loader."""

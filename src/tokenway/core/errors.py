@@ -1,0 +1,99 @@
+"""The error that a user's mistake raises, and the checks that several packages make."""
+
+from __future__ import annotations
+
+import difflib
+import functools
+import importlib
+import inspect
+import operator
+from collections.abc import Callable, Collection
+from types import ModuleType
+from typing import Any, ParamSpec, TypeVar
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class DataError(ValueError):
+    """Bad input or a bad option. The message names the place, the cause and the remedy."""
+
+    def __init__(self, cause: str, remedy: str = "", place: str = "") -> None:
+        super().__init__(cause, remedy, place)
+        self.cause, self.remedy, self.place = cause, remedy, place
+
+    def __str__(self) -> str:
+        place = f"{self.place}: " if self.place else ""
+        return f"{place}{self.cause.rstrip('.')}. {self.remedy}".rstrip()
+
+    def at(self, place: object) -> DataError:
+        """The same error, placed inside `place`."""
+        return DataError(self.cause, self.remedy, f"{place}, {self.place}" if self.place else str(place))
+
+
+class RowError(DataError):
+    """A `DataError` in item `index` of a batch, for the caller that knows where that item came from."""
+
+    def __init__(self, index: int, error: DataError) -> None:
+        super().__init__(error.cause, error.remedy, error.place)
+        self.args = (index, error)
+        self.index, self.error = index, error
+
+    def __str__(self) -> str:
+        return str(self.error.at(f"item {self.index}"))
+
+
+def brief(value: object, width: int = 60) -> str:
+    """A value as it is quoted in a message: escaped and short."""
+    text = repr(value)
+    return text if len(text) <= width else text[: width - 3] + "..."
+
+
+def suggest(name: object, known: Collection[str]) -> str:
+    """The remedy for a name that is not one of `known`."""
+    close = difflib.get_close_matches(str(name), known, n=1)
+    return f"Did you mean {close[0]!r}?" if close else f"Use one of: {', '.join(known)}."
+
+
+def check_choice(name: str, value: object, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise DataError(f"{name} can't be {brief(value)}", suggest(value, choices))
+
+
+def check_int(name: str, value: Any, low: int = 0, high: int = 2**63 - 1) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        number = None
+    if number is None or not low <= number <= high:
+        span = f"of at least {low}" if high >= 2**31 - 1 and (number or 0) <= high else f"from {low} to {high}"
+        raise DataError(f"{name} is {brief(value)}", f"Give a whole number {span}.")
+    return number
+
+
+def check_options(given: Collection[str], known: Collection[str]) -> None:
+    for name in given:
+        if name not in known:
+            raise DataError(f"there is no option {name!r}", suggest(name, known))
+
+
+def strict_options(function: Callable[P, T]) -> Callable[P, T]:
+    """Make a misspelt keyword a `DataError` that suggests the right one."""
+    known = dict.fromkeys(name for name in inspect.signature(function).parameters if name not in ("self", "cls"))
+
+    @functools.wraps(function)
+    def checked(*args: P.args, **options: P.kwargs) -> T:
+        check_options(options, known)
+        return function(*args, **options)
+
+    return checked
+
+
+def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
+    """Import a module that only an extra installs."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        if error.name != module:
+            raise
+        raise DataError(f"{purpose} needs {module}", f'In the Tokenway folder, run: pip install ".[{extra}]"') from None

@@ -1,0 +1,103 @@
+"""Rows of different lengths in one array."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from tokenway.core.errors import DataError, brief
+
+Array = NDArray[Any]
+
+
+class Ragged:
+    """Row `i` is `values[offsets[i]:offsets[i + 1]]`. `offsets` is int64, from 0 to `len(values)`."""
+
+    __slots__ = ("offsets", "values")
+
+    def __init__(self, values: Array, offsets: Array) -> None:
+        self.values, self.offsets = values, offsets
+
+    @classmethod
+    def from_lengths(cls, values: Array, lengths: Array | Sequence[int]) -> Ragged:
+        offsets = np.zeros(len(lengths) + 1, np.int64)
+        np.cumsum(lengths, out=offsets[1:])
+        return cls(values, offsets)
+
+    @classmethod
+    def from_rows(cls, rows: Sequence[Any], dtype: DTypeLike) -> Ragged:
+        """From lists or 1-D arrays whose values are known to fit `dtype`."""
+        lengths = [len(row) for row in rows]
+        if lengths and isinstance(rows[0], np.ndarray):
+            return cls.from_lengths(np.concatenate(rows, dtype=dtype, casting="unsafe"), lengths)
+        return cls.from_lengths(np.fromiter(itertools.chain.from_iterable(rows), dtype, sum(lengths)), lengths)
+
+    @classmethod
+    def from_ids(cls, rows: Any, name: str) -> Ragged:
+        """From a caller's rows of whole numbers (lists, arrays or tensors), checked, as int64."""
+        if isinstance(rows, Ragged):
+            return cls(rows.values.astype(np.int64), rows.offsets)
+        arrays = [_whole_numbers(row, name, index) for index, row in enumerate(rows)]
+        return cls.from_rows(arrays, np.int64)
+
+    @classmethod
+    def concatenate(cls, parts: Sequence[Ragged]) -> Ragged:
+        values = np.concatenate([part.values for part in parts])
+        return cls.from_lengths(values, np.concatenate([part.lengths for part in parts]))
+
+    @property
+    def lengths(self) -> Array:
+        return self.offsets[1:] - self.offsets[:-1]
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def __getitem__(self, index: int) -> Array:
+        row = range(len(self))[index]
+        return self.values[self.offsets[row] : self.offsets[row + 1]]
+
+    def __iter__(self) -> Iterator[Array]:
+        return (self.values[start:end] for start, end in itertools.pairwise(self.offsets.tolist()))
+
+    def __repr__(self) -> str:
+        return f"Ragged({len(self)} rows, {len(self.values)} {self.values.dtype} values)"
+
+    def tolist(self) -> list[list[int]]:
+        return [row.tolist() for row in self]
+
+    def rows_of(self, positions: Array) -> Array:
+        """The row in which each position of `values` lies."""
+        return np.searchsorted(self.offsets, positions, side="right") - 1
+
+    def replace(self, indices: Array, rows: Ragged) -> Ragged:
+        """A copy in which `rows` stand at the ascending `indices`."""
+        pieces, done = [], 0
+        for index, row in zip(indices.tolist(), rows, strict=True):
+            pieces += [self.values[done : self.offsets[index]], row]
+            done = self.offsets[index + 1]
+        lengths = self.lengths
+        lengths[indices] = rows.lengths
+        return Ragged.from_lengths(np.concatenate([*pieces, self.values[done:]]), lengths)
+
+    def wrap(self, prefix: Sequence[int], suffix: Sequence[int]) -> Ragged:
+        """Every row with `prefix` before it and `suffix` after it."""
+        if not prefix and not suffix:
+            return self
+        places = np.column_stack([self.offsets[:-1]] * len(prefix) + [self.offsets[1:]] * len(suffix))
+        added = [*prefix, *suffix]
+        values = np.insert(self.values, places.ravel(), np.tile(added, len(self)))
+        return Ragged(values, self.offsets + np.arange(len(self.offsets)) * len(added))
+
+
+def _whole_numbers(row: Any, name: str, index: int) -> Array:
+    try:
+        array = np.asarray(row.cpu() if hasattr(row, "cpu") else row)
+        if array.ndim == 1 and (array.dtype.kind in "iu" or not array.size):
+            return array
+    except ValueError:  # Nested lists of uneven length.
+        pass
+    raise DataError(f"{name} is {brief(row)}", "Give one flat sequence of whole numbers per row.", f"row {index}")

@@ -1,0 +1,73 @@
+"""Running one function over many items in worker processes, with the results in order."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import multiprocessing
+import multiprocessing.connection
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from typing import Any, TypeVar
+
+from tokenway.core.errors import DataError
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_work: Callable[[Any], Any]  # Set in each worker process.
+
+
+def available_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def map_in_order(work: Callable[[Item], Result], items: Iterable[Item], workers: int) -> Generator[Result]:
+    """Takes only a few items ahead of the results. Closing the generator stops the workers at once."""
+    items = iter(items)
+    first = list(itertools.islice(items, workers))
+    if len(first) < 2 or multiprocessing.current_process().daemon:
+        yield from map(work, itertools.chain(first, items))
+        return
+    # Forked workers share the loaded tokenizer, and the caller's script needs no `__main__` guard.
+    context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+    stop, request_stop = context.Pipe(duplex=False)
+    pool = ProcessPoolExecutor(len(first), context, _start_worker, (work, stop))
+    pending: collections.deque[Future[Result]] = collections.deque()
+    try:
+        for item in itertools.chain(first, items):
+            pending.append(pool.submit(_run, item))
+            if len(pending) > 3 * workers:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    except BrokenProcessPool:
+        raise DataError("a worker process died, perhaps for lack of memory", "Run again with fewer workers.") from None
+    finally:
+        if pending:
+            request_stop.send(None)
+        pool.shutdown()
+
+
+def _start_worker(work: Callable[[Any], Any], stop: Any) -> None:
+    global _work
+    _work = work
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # The workers fill the cores already.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent handles Ctrl-C.
+    threading.Thread(target=_exit_on_stop, args=(stop,), daemon=True).start()
+
+
+def _exit_on_stop(stop: Any) -> None:
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    multiprocessing.connection.wait([stop, parent.sentinel])
+    os._exit(1)
+
+
+def _run(item: Any) -> Any:
+    return _work(item)

@@ -1,0 +1,1 @@
+"""Logits to tokens. Needs only NumPy and Numba, and torch for tensors."""

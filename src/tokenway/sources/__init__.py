@@ -1,0 +1,1 @@
+"""Input files to records, and records to canonical shapes."""

@@ -1,0 +1,1 @@
+"""The memory-mapped store: its manifest, its columns, reading and writing."""

@@ -1,0 +1,104 @@
+"""The engine that defines the ids: the `tokenizers` library."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import orjson
+import tokenizers
+
+from tokenway.core.errors import DataError, RowError
+from tokenway.core.ragged import Ragged
+
+
+class ExactEngine:
+    """Encodes plain text, in which a special token's spelling is ordinary characters, and rendered text.
+
+    In rendered text a spelling is the special token, unless `protect` was applied to it before rendering.
+    """
+
+    def __init__(self, pipeline: dict[str, Any]) -> None:
+        self._pipeline = pipeline
+        self.backend = _build(pipeline)
+        self.special_ids: dict[str, int] = {
+            token["content"]: self.backend.token_to_id(token["content"])
+            for token in pipeline["added_tokens"]
+            if token["special"]
+        }
+        self.spelling = any_of(list(self.special_ids))
+        # Random, so that no text can hold it; letters and digits, so that templates and normalizers leave it alone.
+        self.secret = f"q{os.urandom(12).hex()}"
+        self._aliases = {spelling: f"{self.secret}s{number}x" for spelling, number in self.special_ids.items()}
+        self._escapes = {spelling: f"{self.secret}t{number}x" for spelling, number in self.special_ids.items()}
+        self._unescapes = {escape: spelling for spelling, escape in self._escapes.items()}
+
+    def protect(self, text: str) -> str:
+        """Hide the spellings in a user's text, so that they stay text through a template."""
+        return self.spelling.sub(lambda found: self._escapes[found[0]], text)
+
+    def restore(self, text: str) -> str:
+        """Undo `protect`."""
+        return re.sub(rf"{self.secret}t\d+x", lambda found: self._unescapes[found[0]], text)
+
+    def encode(self, texts: Sequence[str], *, rendered: bool) -> Ragged:
+        ids = _encode(self.backend, texts)
+        if rendered:
+            again = [index for index, text in enumerate(texts) if self.secret in text]
+            changed = [self.restore(self.spelling.sub(lambda s: self._aliases[s[0]], texts[i])) for i in again]
+        else:
+            special = np.flatnonzero(np.isin(ids.values, list(self.special_ids.values())))
+            again = np.unique(ids.rows_of(special)).tolist()
+            changed = [texts[index] for index in again]
+        return ids.replace(np.array(again), _encode(self._aliased, changed)) if again else ids
+
+    @functools.cached_property
+    def _aliased(self) -> tokenizers.Tokenizer:
+        """The same tokenizer with every special token respelt as its alias.
+
+        The library's own `encode_special_tokens` is not enough: a Unigram model still finds `</s>` in its vocabulary.
+        """
+
+        def rename(spelling: str) -> str:
+            return self._aliases.get(spelling, spelling)
+
+        model = dict(self._pipeline["model"])
+        if isinstance(model["vocab"], dict):
+            model["vocab"] = {rename(piece): number for piece, number in model["vocab"].items()}
+        else:
+            model["vocab"] = [(rename(piece), score) for piece, score in model["vocab"]]
+        if model.get("unk_token"):
+            model["unk_token"] = rename(model["unk_token"])
+        if "merges" in model:
+            pairs = (merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"])
+            model["merges"] = [(a, b) for a, b in pairs if self._aliases.keys().isdisjoint((a, b, a + b))]
+        added = [token | {"content": rename(token["content"])} for token in self._pipeline["added_tokens"]]
+        return _build(self._pipeline | {"model": model, "added_tokens": added, "post_processor": None})
+
+
+def any_of(spellings: Sequence[str]) -> re.Pattern[str]:
+    """Matches the leftmost, longest spelling, as the tokenizer does."""
+    return re.compile("|".join(map(re.escape, sorted(spellings, key=len, reverse=True))) or "(?!)")
+
+
+def _build(pipeline: dict[str, Any]) -> tokenizers.Tokenizer:
+    try:
+        return tokenizers.Tokenizer.from_buffer(orjson.dumps(pipeline))
+    except ValueError as error:
+        raise DataError(f"tokenizers can't load it: {error}", "Restore the file, or download it again.") from None
+
+
+def _encode(backend: tokenizers.Tokenizer, texts: Sequence[str]) -> Ragged:
+    try:
+        encodings = backend.encode_batch_fast(texts, add_special_tokens=False)
+    except (TypeError, UnicodeError):
+        for index, text in enumerate(texts):
+            if half := re.search("[\ud800-\udfff]", text):
+                cause = f"the text holds half of a surrogate pair, {half[0]!a}, which is not a character"
+                raise RowError(index, DataError(cause, "Remove it, or restore its other half.")) from None
+        raise
+    return Ragged.from_rows([encoding.ids for encoding in encodings], np.int32)

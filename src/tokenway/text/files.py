@@ -1,0 +1,101 @@
+"""Finding the files that define a tokenizer, as `{file name: contents}`."""
+
+from __future__ import annotations
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import orjson
+
+from tokenway.core.errors import DataError, brief, import_extra
+
+TOKENIZER = "tokenizer.json"
+SETTINGS = "tokenizer_config.json"
+SPECIAL_TOKENS = "special_tokens_map.json"
+TEMPLATE = "chat_template.jinja"
+TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
+GENERATION_CONFIG = "generation_config.json"
+MODEL_CONFIG = "config.json"
+_NAMES = (TOKENIZER, SETTINGS, SPECIAL_TOKENS, TEMPLATE, TOOL_TEMPLATE, GENERATION_CONFIG, MODEL_CONFIG)
+_OLDER_VOCABULARIES = ("vocab.txt", "vocab.json", "*.model")
+_SOURCES = "Give a Hugging Face model name, a folder, a tokenizer.json or a transformers tokenizer."
+
+Files = dict[str, bytes]
+
+
+def find_files(source: Any) -> Files:
+    if hasattr(source, "backend_tokenizer"):
+        return _from_transformers(source)
+    if not isinstance(source, str | os.PathLike):
+        raise DataError(f"{brief(source)} is not a tokenizer", _SOURCES)
+    path = Path(source).expanduser()
+    if path.is_file():
+        return _read_folder(path.parent) | {TOKENIZER: path.read_bytes()}
+    folder = path if path.is_dir() else _hub_folder(str(source))
+    files = _read_folder(folder)
+    if TOKENIZER in files:
+        return files
+    if path.is_dir() and not any(any(path.glob(pattern)) for pattern in _OLDER_VOCABULARIES):
+        raise DataError("this folder holds no tokenizer", _SOURCES)
+    transformers = import_extra("transformers", "torch", f"Converting a tokenizer that has no {TOKENIZER}")
+    try:
+        converted = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise DataError(f"it has no {TOKENIZER}, and transformers can't convert it: {error}", _SOURCES) from None
+    return files | _from_transformers(converted)
+
+
+def parse_file(files: Files, name: str) -> dict[str, Any]:
+    """A JSON file's object; empty where there is no such file."""
+    remedy = "Restore the file, or download it again."
+    try:
+        parsed = orjson.loads(files.get(name, b"{}"))
+    except orjson.JSONDecodeError as error:
+        raise DataError(f"this is not valid JSON: {error.msg}", remedy, f"{name}:{error.lineno}") from None
+    if not isinstance(parsed, dict):
+        raise DataError("this is not a JSON object", remedy, name)
+    return parsed
+
+
+def _read_folder(folder: Path) -> Files:
+    return {name: (folder / name).read_bytes() for name in _NAMES if (folder / name).is_file()}
+
+
+def _from_transformers(tokenizer: Any) -> Files:
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise DataError(f"{type(tokenizer).__name__} is not backed by the tokenizers library", _SOURCES)
+    settings = {**tokenizer.special_tokens_map, "chat_template": tokenizer.chat_template}
+    return {TOKENIZER: tokenizer.backend_tokenizer.to_str().encode(), SETTINGS: orjson.dumps(settings)}
+
+
+def _hub_folder(name: str) -> Path:
+    if not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name) or name.endswith(".json"):
+        raise DataError("there is no such file or folder", _SOURCES)
+    if cached := _complete_snapshot(name):
+        return cached
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(name, allow_patterns=list(_NAMES)))
+    except Exception as error:  # The hub's client raises its own, its HTTP library's and built-in errors.
+        cause = f"there is no such folder, and the Hugging Face Hub did not serve it ({type(error).__name__})"
+        raise DataError(cause, "Check the name and the network; for a gated model, run: hf auth login") from error
+
+
+def _complete_snapshot(name: str) -> Path | None:
+    """The cached snapshot, if its file listing shows that nothing is missing from it.
+
+    Asking the hub's client costs 0.6 s of imports and a request, as long as tokenizing 100 MB takes.
+    """
+    from huggingface_hub import constants
+
+    repository = Path(constants.HF_HUB_CACHE) / f"models--{name.replace('/', '--')}"
+    try:
+        commit = (repository / "refs" / "main").read_text()
+        listed = orjson.loads((repository / "trees" / f"{commit}.json").read_bytes())["files"]
+    except (OSError, ValueError, KeyError):
+        return None
+    snapshot = repository / "snapshots" / commit
+    return snapshot if all((snapshot / file).is_file() for file in _NAMES if file in listed) else None
