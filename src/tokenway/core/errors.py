@@ -74,7 +74,7 @@ def check_int(name: str, value: Any, low: int = 0, high: int = 2**63 - 1) -> int
 def check_options(given: Collection[str], known: Collection[str]) -> None:
     for name in given:
         if name not in known:
-            raise DataError(f"there is no option {name!r}", suggest(name, known))
+            raise DataError(f"there is no option {name!r}", suggest(name, known)) from None
 
 
 def strict_options(function: Callable[P, T]) -> Callable[P, T]:
@@ -83,8 +83,11 @@ def strict_options(function: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(function)
     def checked(*args: P.args, **options: P.kwargs) -> T:
-        check_options(options, known)
-        return function(*args, **options)
+        try:
+            return function(*args, **options)
+        except TypeError:
+            check_options(options, known)
+            raise
 
     return checked
 

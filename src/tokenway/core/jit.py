@@ -17,18 +17,19 @@ from tokenway.core import rng
 
 # Kernels allocate nothing, so reference counting (`_nrt`) is off: its atomics would dominate the short inner calls.
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
+_ROOT = Path(__file__).parent.parent
 
 
 @functools.cache
-def _source_digest(package: Path) -> int:
-    files = sorted([*package.glob("*.py"), *Path(__file__).parent.glob("*.py")])
+def _source_digest(package: str) -> int:
+    files = sorted([*(_ROOT / package).rglob("*.py"), *(_ROOT / "core").glob("*.py")])
     return zlib.crc32(b"".join(file.read_bytes() for file in files))
 
 
 def kernel(function: Callable[..., Any]) -> Any:
     """Compile a function that Python calls. It runs without the GIL and is cached on disk."""
     # Numba checks only the kernel's own file, so the cache entry is named after all the files that it may call into.
-    function.__qualname__ += f"_{_source_digest(Path(function.__code__.co_filename).parent):08x}"
+    function.__qualname__ += f"_{_source_digest(function.__module__.split('.')[1]):08x}"
     compiled = numba.njit(function, nogil=True, **_OPTIONS)
     with contextlib.suppress(RuntimeError):  # No folder is writable: compile in each process.
         compiled.enable_caching()
@@ -41,11 +42,12 @@ def subroutine(function: Callable[..., Any] | None = None, **options: Any) -> An
     return compile_it(function) if function else compile_it
 
 
-def _define(definition: Callable[..., Any]) -> Any:
+def machine_operation(definition: Callable[..., Any]) -> Any:
+    """Numba's `intrinsic`: `definition` takes the arguments' types, and returns a signature and a code generator."""
     return intrinsic(definition)
 
 
-@_define
+@machine_operation
 def pointer(_: Any, address: Any, dtype: Any) -> Any:
     """`pointer(address, np.int32)[i]` reads or writes memory that the caller keeps alive and in bounds."""
     result = types.CPointer(dtype.instance_type)
@@ -54,6 +56,26 @@ def pointer(_: Any, address: Any, dtype: Any) -> Any:
         return builder.inttoptr(args[0], context.get_value_type(result))
 
     return result(types.int64, dtype), generate
+
+
+@machine_operation
+def record_at(_: Any, address: Any, dtype: Any) -> Any:
+    """The record of a structured NumPy dtype that lies at `address`."""
+
+    def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        return builder.inttoptr(args[0], context.get_value_type(dtype.dtype))
+
+    return dtype.dtype(types.int64, dtype), generate
+
+
+@machine_operation
+def take_ticket(_: Any, counter: Any) -> Any:
+    """Atomically add one to the int64 at a pointer, and return what it was."""
+
+    def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        return builder.atomic_rmw("add", args[0], context.get_constant(types.int64, 1), "monotonic")
+
+    return types.int64(counter), generate
 
 
 for _function in (rng.mix, rng.derive_key, rng.random_bits):

@@ -41,6 +41,9 @@ class Ragged:
         """From a caller's rows of whole numbers (lists, arrays or tensors), checked, as int64."""
         if isinstance(rows, Ragged):
             return cls(rows.values.astype(np.int64), rows.offsets)
+        if getattr(rows, "ndim", 0) == 2:
+            values = _whole_numbers(rows.reshape(-1), name, 0).astype(np.int64)
+            return cls(values, np.arange(len(rows) + 1) * rows.shape[1])
         arrays = [_whole_numbers(row, name, index) for index, row in enumerate(rows)]
         return cls.from_rows(arrays, np.int64)
 

@@ -1,0 +1,22 @@
+"""python -m benchmarks [NAME...]"""
+
+import importlib
+import importlib.metadata
+import os
+import platform
+import sys
+
+from benchmarks.inputs import MissingInputError
+
+NAMES = ("prepare", "loader", "sample", "sample_grid", "generate", "startup")
+PACKAGES = ("tokenway", "numpy", "numba", "tokenizers", "gigatoken", "torch", "transformers", "datasets")
+
+if unknown := set(sys.argv[1:]) - set(NAMES):
+    sys.exit(f"There is no benchmark {unknown.pop()!r}. Use any of: {', '.join(NAMES)}.")
+versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in PACKAGES)
+print(f"{os.cpu_count()} {platform.machine()} cores, Python {platform.python_version()}, {versions}")
+for name in sys.argv[1:] or NAMES:
+    try:
+        importlib.import_module(f"benchmarks.{name}").main()
+    except MissingInputError as error:
+        print(f"\nSkipped {name}: {error}.")

@@ -1,0 +1,1 @@
+"""The Numba backend: the reference's results from about one read of the logits."""

@@ -1,0 +1,81 @@
+"""`SamplingParams` as the float32 and integer numbers that every backend computes with."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from tokenway.sampling.params import SamplingParams
+
+_FLOATS = (
+    *("top_p", "repetition_penalty", "frequency_penalty", "presence_penalty", "top_n_sigma", "typical_p"),
+    *("epsilon_cutoff", "eta_cutoff", "xtc_probability", "xtc_threshold", "dry_multiplier", "dry_base"),
+)
+_COUNTS = ("min_length", "min_new_tokens", "no_repeat_ngram_size", "min_tokens_to_keep", "dry_allowed_length")
+_LISTS = ("stop_ids", "bias_ids", "biases", "allowed_ids", "bad_words", "breaker_ids")
+
+# A list is its address and its length. `bad_words` holds each word's length, then its ids.
+CONTROLS = np.dtype(
+    [
+        *((name, np.float32) for name in (*_FLOATS, "temperature", "inverse_temperature", "min_p_gap")),
+        *((name, np.int64) for name in (*_COUNTS, "top_k")),
+        *((f"{name}_{part}", np.int64) for name in _LISTS for part in ("at", "count")),
+        *((name, np.bool_) for name in ("penalizes", "has_edits", "has_rare_cuts")),
+    ],
+    align=True,
+)
+
+_LOWEST_TEMPERATURE = 1e-30  # Its inverse must be a float32.
+MAX_DRY_PENALTY = 1e30
+
+
+class PackedParams:
+    """Attributes:
+    record: one `CONTROLS`. Greedy is top-k 1 at temperature 1. `min_p_gap` is how far below the best logit min-p cuts.
+    address: where that record lies.
+    largest_id: the largest token id that the params name, or -1.
+    reads_history: whether the ids before this step matter, and not only their number.
+    """
+
+    def __init__(self, params: SamplingParams) -> None:
+        is_greedy = params.temperature == 0
+        temperature = 1.0 if is_greedy else max(params.temperature, _LOWEST_TEMPERATURE)
+        values: dict[str, float] = {name: getattr(params, name) for name in (*_FLOATS, *_COUNTS)}
+        values |= {
+            "temperature": temperature,
+            "inverse_temperature": 1 / temperature,
+            "min_p_gap": temperature * math.log(params.min_p) if params.min_p else -math.inf,
+            "top_k": max(params.top_k, params.min_tokens_to_keep) if params.top_k else 0,
+        }
+        if is_greedy:
+            values |= {"top_k": 1, "min_tokens_to_keep": 1}
+
+        bias = params.logit_bias or {}
+        lists = {
+            "stop_ids": params.stop_token_ids,
+            "bias_ids": list(bias),
+            "biases": list(bias.values()),
+            "allowed_ids": params.allowed_token_ids or (),
+            "bad_words": [number for word in params.bad_words_ids for number in (len(word), *word)],
+            "breaker_ids": params.dry_breaker_ids,
+        }
+        self._arrays = {k: np.array(v, np.float32 if k == "biases" else np.int32) for k, v in lists.items() if v}
+        for name, array in self._arrays.items():
+            values |= {f"{name}_at": array.ctypes.data, f"{name}_count": len(array)}
+        named = [*params.bad_words_ids, *(ids for name, ids in lists.items() if name.endswith("_ids"))]
+        self.largest_id = max((max(ids) for ids in named if ids), default=-1)
+
+        self.penalizes = params.repetition_penalty != 1 or bool(params.frequency_penalty or params.presence_penalty)
+        finds_repeats = bool(params.bad_words_ids or params.no_repeat_ngram_size or params.dry_multiplier)
+        self.reads_history = self.penalizes or finds_repeats
+        bans_stops = bool(params.stop_token_ids and (params.min_length or params.min_new_tokens))
+        self.has_edits = finds_repeats or bans_stops or bool(bias or params.allowed_token_ids)
+        rare_cuts = (params.top_n_sigma, 1 - params.typical_p, params.epsilon_cutoff, params.eta_cutoff)
+        self.has_rare_cuts = not is_greedy and any((*rare_cuts, params.xtc_probability))
+        values |= {"penalizes": self.penalizes, "has_edits": self.has_edits, "has_rare_cuts": self.has_rare_cuts}
+
+        self.record = np.array(tuple(values.get(name, 0) for name in CONTROLS.names or ()), CONTROLS)
+        self.address: int = self.record.ctypes.data

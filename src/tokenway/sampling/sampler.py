@@ -1,0 +1,188 @@
+"""Sampling with state: histories, steps and finished rows, for a batch that rows join and leave."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tokenway.core.errors import DataError, brief, check_int, strict_options
+from tokenway.core.ragged import Array
+from tokenway.sampling.arrays import checked_bitmask, checked_logits, like, on_host
+from tokenway.sampling.backends import backend_for, with_logprobs
+from tokenway.sampling.cpu.kernels import append_tokens
+from tokenway.sampling.cpu.workspace import counts_bytes
+from tokenway.sampling.noise import row_seeds
+from tokenway.sampling.params import SamplingParams, per_row
+from tokenway.sampling.rows import ROW, Rows, check_id, checked_ids, checked_lengths
+
+_FIRST_ROOM = 256
+
+
+class Sampler:
+    """Gives the tokens that `sample` would, given each row's history so far. Use it from one thread at a time.
+
+    Token counts are kept up to date, so the penalties cost the same at any length. A row finishes when it draws one of
+    its `stop_token_ids`.
+
+    Args:
+        params, prompt_ids, seed, backend: as in `sample`. `prompt_ids` may be empty, for rows to join later.
+        pad_id: what a finished row gives; by default, its stop token again.
+    """
+
+    @strict_options
+    def __init__(
+        self,
+        params: SamplingParams | Sequence[SamplingParams],
+        prompt_ids: Any,
+        seed: Any = None,
+        *,
+        pad_id: int | None = None,
+        backend: str | None = None,
+    ) -> None:
+        self._backend = backend
+        self._pad_id = -1 if pad_id is None else check_int("pad_id", pad_id)
+        self._seed = seed if isinstance(seed, int | np.integer) else None
+        self._rows = Rows([], np.zeros(0, ROW), [], [], -1)
+        self._counts: list[Array | None] = []
+        self._size = self._joined = self._room = 0
+        self._join(params, prompt_ids, None, seed)
+
+    def __len__(self) -> int:
+        return len(self._rows.table)
+
+    @property
+    def finished(self) -> Array:
+        """bool `[B]`."""
+        return self._rows.table["is_finished"] != 0
+
+    @property
+    def output_ids(self) -> list[list[int]]:
+        """Each row's tokens so far, with the stop token if it has finished."""
+        return [self._rows.history(row)[1].tolist() for row in range(len(self))]
+
+    def step(self, logits: Any, *, bitmask: Any = None, logprobs: int | None = None, logprobs_mode: str = "raw") -> Any:
+        """Draw each row's next token, as `sample` does, and add it to the row. A row that gives -1 stays as it was."""
+        logits = checked_logits(logits)
+        count, size = logits.shape
+        if count != len(self):
+            raise DataError(f"the logits have {count} rows, and the sampler {len(self)}", "Give one for each row.")
+        if size != self._size:
+            self._fit(size)
+        bitmask = None if bitmask is None else checked_bitmask(bitmask, count)
+        backend = backend_for(logits, self._backend)
+        drawn = backend.draw(logits, self._rows, bitmask)
+        scored = None
+        if logprobs is not None:
+            drawn = like(logits, np.where(self.finished, -1, on_host(drawn)))
+            scored = with_logprobs(backend, logits, self._rows, bitmask, drawn, logprobs, logprobs_mode)
+        tokens = like(logits, self._append(on_host(drawn)))
+        return tokens if scored is None else scored._replace(tokens=tokens)
+
+    def append(self, tokens: Any) -> None:
+        """Add tokens that were chosen elsewhere: `[B]` or `[B, n]`, with -1 for none, as `verify_draft` gives them."""
+        ids = on_host(tokens)
+        if ids.dtype.kind not in "iu" or ids.ndim not in (1, 2) or len(ids) != len(self) or (ids < -1).any():
+            raise DataError(f"tokens is {brief(tokens)}", f"Give ids, or -1, of shape [{len(self)}] or [{len(self)}, n].")
+        self._check_ids(int(ids.max(initial=-1)))
+        for column in np.atleast_2d(ids.T):
+            self._append(column.astype(np.int64))
+
+    def add(self, params: SamplingParams, prompt_ids: Any, seed: int | None = None, *, output_ids: Any = ()) -> int:
+        """Add a row at the end, and return its index. With `output_ids` it goes on from where it was.
+
+        Without a `seed` of its own, the n-th row ever to join gets the n-th seed that the sampler's is spread into.
+        """
+        self._join(params, [prompt_ids], [output_ids], self._seed if seed is None else [seed])
+        return len(self) - 1
+
+    def keep(self, rows: Any) -> None:
+        """Keep only these rows, in this order, as `cache.reorder_cache(rows)` does for the model. Or give a bool mask."""
+        indices = self._indices(rows)
+        old = self._rows
+        params, prompts, outputs, self._counts = (
+            [items[index] for index in indices] for items in (old.params, old.prompts, old.outputs, self._counts)
+        )
+        self._rows = Rows(params, old.table[indices], prompts, outputs, old.largest_id)
+
+    def remove(self, rows: Any) -> None:
+        """Remove these rows; the others keep their order."""
+        self.keep(np.setdiff1d(np.arange(len(self)), self._indices(rows)))
+
+    def _indices(self, rows: Any) -> list[int]:
+        given = np.atleast_1d(on_host(rows))
+        indices = np.flatnonzero(given).tolist() if given.dtype == bool and len(given) == len(self) else given.tolist()
+        if not all(type(i) is int and 0 <= i < len(self) for i in indices) or len(set(indices)) != len(indices):
+            raise DataError(f"rows is {brief(rows)}", f"Give distinct indices under {len(self)}, or a bool for each row.")
+        return indices
+
+    def _join(self, params: Any, prompt_ids: Any, output_ids: Any, seed: Any) -> None:
+        count = len(checked_lengths(prompt_ids, "prompt_ids"))
+        prompts = checked_ids(prompt_ids, "prompt_ids")
+        outputs = checked_ids([()] * count if output_ids is None else output_ids, "output_ids")
+        largest_id = int(max(prompts.values.max(initial=-1), outputs.values.max(initial=-1)))
+        new = Rows(per_row(params, count), np.zeros(count, ROW), prompts, outputs, largest_id)
+        new.table["seed"] = row_seeds(seed, count, self._joined)
+        new.table["prompt"] = prompts.values.ctypes.data + 8 * prompts.offsets[:-1]
+        new.table["prompt_length"] = prompts.lengths
+        new.table["output_length"] = new.table["step"] = outputs.lengths
+        self._check_ids(new.largest_id)
+
+        old = self._rows
+        table = np.concatenate([old.table, new.table], dtype=ROW)
+        self._rows = Rows(old.params + new.params, table, [*old.prompts, *prompts], [*old.outputs, *outputs], old.largest_id)
+        self._counts += [None] * count
+        self._joined += count
+        self._make_room()
+        if self._size:
+            self._allocate_counts(len(old.table))
+
+    def _check_ids(self, largest_id: int) -> None:
+        """Kernels index by id, so none may be past the vocabulary. Before the first step, that is not known yet."""
+        if self._size:
+            check_id(largest_id, self._size)
+        self._rows.largest_id = max(self._rows.largest_id, largest_id)
+
+    def _fit(self, size: int) -> None:
+        if self._size:
+            raise DataError(f"the logits have {size} columns, and had {self._size}", "Use one sampler for each model.")
+        check_id(self._rows.largest_id, size)
+        self._size = size
+        self._allocate_counts(0)
+
+    def _allocate_counts(self, first_row: int) -> None:
+        for row in range(first_row, len(self)):
+            if self._rows.params[row].packed.penalizes:
+                counts = self._counts[row] = np.empty(counts_bytes(self._size), np.uint8)
+                self._rows.table["counts"][row] = counts.ctypes.data
+
+    def _append(self, tokens: Array) -> Array:
+        if not self._room:
+            self._make_room()
+        self._room -= 1
+        append_tokens(self._rows.table, tokens, self._pad_id)
+        return tokens
+
+    def _make_room(self) -> None:
+        """Grow the outputs so that each can take `_FIRST_ROOM` more tokens."""
+        rows = self._rows
+        for row, length in enumerate(rows.table["output_length"].tolist()):
+            if len(rows.outputs[row]) < length + _FIRST_ROOM:
+                grown = np.empty(2 * (length + _FIRST_ROOM), np.int64)
+                grown[:length] = rows.outputs[row][:length]
+                rows.outputs[row], rows.table["output"][row] = grown, grown.ctypes.data
+        self._room = _FIRST_ROOM
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy must not share addresses, so it is rebuilt from the histories."""
+        rows = self._rows
+        histories = (rows.params, rows.prompts, self.output_ids, rows.table["seed"])
+        settings = {name: vars(self)[name] for name in ("_backend", "_pad_id", "_seed", "_joined")}
+        return {"histories": histories, "finished": self.finished, "settings": settings}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Sampler.__init__(self, [], [])
+        self._join(*state["histories"])
+        self._rows.table["is_finished"] = state["finished"]
+        vars(self).update(state["settings"])

@@ -1,0 +1,40 @@
+import functools
+import os
+from pathlib import Path
+
+import pytest
+
+import tokenway as tw
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPT2 = "openai-community/gpt2"
+ROOT = Path(__file__).parent.parent
+
+load_tokenizer = functools.cache(tw.Tokenizer.load)
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder with `data/` and `golden/`: real files, which are not part of the project."""
+    folder = Path(os.environ.get("TOKENWAY_TEST_DATA", ROOT.parent / "shared"))
+    if not (folder / "data").is_dir():
+        pytest.skip(f"there are no real data files in {folder}; set TOKENWAY_TEST_DATA")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def gpt2():
+    return load_tokenizer(GPT2)
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    return load_tokenizer(SMOLLM)
+
+
+@pytest.fixture(scope="session")
+def smollm_model():
+    import torch
+    import transformers
+
+    return transformers.AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32)
