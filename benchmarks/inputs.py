@@ -37,7 +37,9 @@ def built(name, write):
 
 
 def jsonl(name, make_records):
-    return built(name, lambda path: path.write_text("".join(json.dumps(r, ensure_ascii=False) + "\n" for r in make_records())))
+    return built(
+        name, lambda path: path.write_text("".join(json.dumps(r, ensure_ascii=False) + "\n" for r in make_records()))
+    )
 
 
 def read_jsonl(path):

@@ -6,19 +6,25 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from tokenway import processors as processors
     from tokenway.batching.collate import collate as collate
     from tokenway.batching.loader import Loader as Loader
     from tokenway.core.batch import Batch as Batch
     from tokenway.core.errors import DataError as DataError
+    from tokenway.jobs.custom_generate import custom_generate as custom_generate
     from tokenway.jobs.generate import Generation as Generation
     from tokenway.jobs.generate import generate as generate
     from tokenway.jobs.prepare import prepare as prepare
+    from tokenway.jobs.prompts import encode_prompts as encode_prompts
+    from tokenway.sampling.backends import Sampled as Sampled
+    from tokenway.sampling.draft import verify_draft as verify_draft
     from tokenway.sampling.functions import process_logits as process_logits
     from tokenway.sampling.functions import sample as sample
     from tokenway.sampling.params import SamplingParams as SamplingParams
     from tokenway.sampling.sampler import Sampler as Sampler
     from tokenway.store.store import Store as Store
     from tokenway.text.chat import encode_chat as encode_chat
+    from tokenway.text.detokenizer import Detokenizer as Detokenizer
     from tokenway.text.tokenizer import Tokenizer as Tokenizer
 
 __version__ = "0.1.0"
@@ -27,24 +33,31 @@ __version__ = "0.1.0"
 _MODULES = {
     "Batch": "core.batch",
     "DataError": "core.errors",
+    "Detokenizer": "text.detokenizer",
     "Generation": "jobs.generate",
     "Loader": "batching.loader",
+    "Sampled": "sampling.backends",
     "Sampler": "sampling.sampler",
     "SamplingParams": "sampling.params",
     "Store": "store.store",
     "Tokenizer": "text.tokenizer",
     "collate": "batching.collate",
+    "custom_generate": "jobs.custom_generate",
     "encode_chat": "text.chat",
+    "encode_prompts": "jobs.prompts",
     "generate": "jobs.generate",
     "prepare": "jobs.prepare",
     "process_logits": "sampling.functions",
     "sample": "sampling.functions",
+    "verify_draft": "sampling.draft",
 }
 __all__ = list(_MODULES)
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
+        if name == "processors":
+            return importlib.import_module("tokenway.processors")
         if name not in _MODULES:
             raise AttributeError(f"module 'tokenway' has no attribute {name!r}")
         value = globals()[name] = getattr(importlib.import_module(f"tokenway.{_MODULES[name]}"), name)
@@ -52,4 +65,4 @@ if not TYPE_CHECKING:
 
 
 def __dir__() -> list[str]:
-    return sorted([*__all__, "__version__"])
+    return sorted([*__all__, "__version__", "processors"])

@@ -72,7 +72,7 @@ class Ragged:
     def tolist(self) -> list[list[int]]:
         return [row.tolist() for row in self]
 
-    def rows_of(self, positions: Array) -> Array:
+    def rows_of(self, positions: Any) -> Any:
         """The row in which each position of `values` lies."""
         return np.searchsorted(self.offsets, positions, side="right") - 1
 

@@ -31,7 +31,9 @@ class Spans:
     @classmethod
     def of(cls, rows: Ragged, indices: Array) -> Spans:
         values, starts = np.ascontiguousarray(rows.values), rows.offsets[indices]
-        return cls(values.ctypes.data + starts * values.itemsize, rows.offsets[indices + 1] - starts, values.dtype, values)
+        return cls(
+            values.ctypes.data + starts * values.itemsize, rows.offsets[indices + 1] - starts, values.dtype, values
+        )
 
     def __getitem__(self, rows: slice) -> Spans:
         return Spans(self.addresses[rows], self.lengths[rows], self.dtype, self.owner)

@@ -72,7 +72,9 @@ def prepare(
 
     folder = Path(out).expanduser()
     with staging(folder, overwrite=overwrite) as stage:
-        job = ShardJob(stage.folder, kind, tokenizer if fast else tokenizer.without_fast_engine(), names, template_options)
+        job = ShardJob(
+            stage.folder, kind, tokenizer if fast else tokenizer.without_fast_engine(), names, template_options
+        )
         with contextlib.closing(map_in_order(job, enumerate(plan), workers)) as results:
             shards, counts = _collect(results, sources, stage, progress)
         tokenizer_folder, tokenizer_files = stage.write_tokenizer(tokenizer.files)
@@ -119,7 +121,9 @@ def _first_kind(plan: Plan, names: FieldNames, sources: list[Input]) -> tuple[Ki
         for segment in segments:
             for records in SegmentReader(segment, names):
                 return records.kind, itertools.chain(seen, plan)
-    raise DataError("there is no record", "Give input that holds texts or chats.", ", ".join(s.name for s in sources[:3]))
+    raise DataError(
+        "there is no record", "Give input that holds texts or chats.", ", ".join(s.name for s in sources[:3])
+    )
 
 
 def _collect(
@@ -141,5 +145,7 @@ def _collect(
             if shard:
                 stage.keep(shard)
                 shards.append(shard)
-            advance(sum(part.segment.size for part in segments), f"{counts['rows']:,} rows, {counts['tokens']:,} tokens")
+            advance(
+                sum(part.segment.size for part in segments), f"{counts['rows']:,} rows, {counts['tokens']:,} tokens"
+            )
     return shards, counts

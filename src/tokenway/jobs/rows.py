@@ -83,6 +83,8 @@ class CheckedEncoder(RowEncoder):
             if last - first > _MAX_CHECKED_ROW:
                 continue
             self._credit -= last - first + 100  # A call costs about as much as 100 tokens.
-            if not np.array_equal(ids.values[first:last], reference.encode([records[index]]).fields["input_ids"].values):
+            if not np.array_equal(
+                ids.values[first:last], reference.encode([records[index]]).fields["input_ids"].values
+            ):
                 remedy = "Use fast=False (--no-fast), and please report this record and tokenizer to Tokenway."
                 raise RowError(index, DataError("gigatoken and tokenizers give different ids for this record", remedy))

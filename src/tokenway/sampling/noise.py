@@ -23,6 +23,7 @@ BLOCK_TIME = 1 << 31
 BLOCK_LEADER = 3 << 30
 XTC_COIN = (1 << 32) - 1
 ACCEPTANCE_COIN = (1 << 32) - 2
+CORRECTION_SALT = 0x5851F42D4C957F2D  # Xored into the seed of the draw that corrects a draft.
 
 # A uniform is min((bits + 0.5) * 2^-32, BELOW_ONE) in float32: inside (0, 1), and finest near 0, where races are won.
 BELOW_ONE = 1 - 2.0**-24

@@ -66,7 +66,7 @@ class PackedParams:
         for name, array in self._arrays.items():
             values |= {f"{name}_at": array.ctypes.data, f"{name}_count": len(array)}
         named = [*params.bad_words_ids, *(ids for name, ids in lists.items() if name.endswith("_ids"))]
-        self.largest_id = max((max(ids) for ids in named if ids), default=-1)
+        self.largest_id = int(max((max(ids) for ids in named if ids), default=-1))
 
         self.penalizes = params.repetition_penalty != 1 or bool(params.frequency_penalty or params.presence_penalty)
         finds_repeats = bool(params.bad_words_ids or params.no_repeat_ngram_size or params.dry_multiplier)

@@ -53,6 +53,10 @@ def uniform(key: tuple[Any, Any], counter: Any) -> Any:
     return namespace(bits).clip((cast(bits, "float32") + 0.5) * 2.0**-32, None, noise.BELOW_ONE)
 
 
+def subtract_counts(logits: Any, counts: Any, frequency_penalty: Any, presence_penalty: Any) -> Any:
+    return namespace(logits).where(counts > 0, logits - (counts * frequency_penalty + presence_penalty), logits)
+
+
 def _sum(values: Any) -> Any:
     return namespace(values).sum(values, axis=1, keepdims=True)
 
@@ -86,7 +90,7 @@ class _Batch:
         return least + xp.where(is_leader, 0, -xp.log1p(-uniform(self._key, self.ids)))
 
     def filter(self, bitmask: Array | None) -> Any:
-        """The edited, unscaled logits, with -inf for each token that is removed, and in all of a row that is invalid."""
+        """The edited, unscaled logits, with -inf for each token that is removed, and in all of an invalid row."""
         xp = self.xp
         edited = self._edit(bitmask)
         is_valid = xp.all((self.logits < math.inf) & (edited < math.inf), axis=1, keepdims=True)
@@ -107,8 +111,8 @@ class _Batch:
         logits = xp.where(allowed, logits + bias, -math.inf)
         repetition = self.control("repetition_penalty")
         logits = xp.where(is_seen, xp.where(logits > 0, logits / repetition, logits * repetition), logits)
-        penalty = counts * self.control("frequency_penalty") + self.control("presence_penalty")
-        logits = xp.where(counts > 0, logits - penalty, logits) - dry
+        logits = subtract_counts(logits, counts, self.control("frequency_penalty"), self.control("presence_penalty"))
+        logits = logits - dry
         # A minimum length gives way if only stop tokens are left.
         has_other = xp.any((logits > -math.inf) & ~too_early, axis=1, keepdims=True)
         return xp.where(too_early & has_other, -math.inf, logits)

@@ -13,6 +13,7 @@ from tokenway.sampling.arrays import checked_bitmask, checked_logits, like, on_h
 from tokenway.sampling.backends import backend_for, with_logprobs
 from tokenway.sampling.cpu.kernels import append_tokens
 from tokenway.sampling.cpu.workspace import counts_bytes
+from tokenway.sampling.draft import verify_draft
 from tokenway.sampling.noise import row_seeds
 from tokenway.sampling.params import SamplingParams, per_row
 from tokenway.sampling.rows import ROW, Rows, check_id, checked_ids, checked_lengths
@@ -80,11 +81,25 @@ class Sampler:
         tokens = like(logits, self._append(on_host(drawn)))
         return tokens if scored is None else scored._replace(tokens=tokens)
 
+    def verify_draft(self, logits: Any, draft_ids: Any, *, draft_probs: Any = None, bitmask: Any = None) -> Any:
+        """`verify_draft` for these rows, adding its tokens to them. A finished row gives only -1."""
+        rows = self._rows
+        outputs = [rows.history(row)[1] for row in range(len(self))]
+        state = (rows.params, rows.table["seed"], None, rows.prompts, outputs)
+        tokens = verify_draft(
+            logits, draft_ids, *state, draft_probs=draft_probs, bitmask=bitmask, backend=self._backend
+        )
+        tokens[like(tokens, self.finished)] = -1
+        self.append(tokens)
+        return tokens
+
     def append(self, tokens: Any) -> None:
-        """Add tokens that were chosen elsewhere: `[B]` or `[B, n]`, with -1 for none, as `verify_draft` gives them."""
+        """Add tokens that were chosen elsewhere: `[B]` or `[B, n]`, with -1 for none."""
         ids = on_host(tokens)
         if ids.dtype.kind not in "iu" or ids.ndim not in (1, 2) or len(ids) != len(self) or (ids < -1).any():
-            raise DataError(f"tokens is {brief(tokens)}", f"Give ids, or -1, of shape [{len(self)}] or [{len(self)}, n].")
+            raise DataError(
+                f"tokens is {brief(tokens)}", f"Give ids, or -1, of shape [{len(self)}] or [{len(self)}, n]."
+            )
         self._check_ids(int(ids.max(initial=-1)))
         for column in np.atleast_2d(ids.T):
             self._append(column.astype(np.int64))
@@ -98,12 +113,11 @@ class Sampler:
         return len(self) - 1
 
     def keep(self, rows: Any) -> None:
-        """Keep only these rows, in this order, as `cache.reorder_cache(rows)` does for the model. Or give a bool mask."""
+        """Keep only these rows, in this order, as `cache.reorder_cache(rows)` does for the model, or a mask's."""
         indices = self._indices(rows)
         old = self._rows
-        params, prompts, outputs, self._counts = (
-            [items[index] for index in indices] for items in (old.params, old.prompts, old.outputs, self._counts)
-        )
+        lists: tuple[Any, ...] = (old.params, old.prompts, old.outputs, self._counts)
+        params, prompts, outputs, self._counts = ([items[index] for index in indices] for items in lists)
         self._rows = Rows(params, old.table[indices], prompts, outputs, old.largest_id)
 
     def remove(self, rows: Any) -> None:
@@ -114,7 +128,9 @@ class Sampler:
         given = np.atleast_1d(on_host(rows))
         indices = np.flatnonzero(given).tolist() if given.dtype == bool and len(given) == len(self) else given.tolist()
         if not all(type(i) is int and 0 <= i < len(self) for i in indices) or len(set(indices)) != len(indices):
-            raise DataError(f"rows is {brief(rows)}", f"Give distinct indices under {len(self)}, or a bool for each row.")
+            raise DataError(
+                f"rows is {brief(rows)}", f"Give distinct indices under {len(self)}, or a bool for each row."
+            )
         return indices
 
     def _join(self, params: Any, prompt_ids: Any, output_ids: Any, seed: Any) -> None:
@@ -131,7 +147,9 @@ class Sampler:
 
         old = self._rows
         table = np.concatenate([old.table, new.table], dtype=ROW)
-        self._rows = Rows(old.params + new.params, table, [*old.prompts, *prompts], [*old.outputs, *outputs], old.largest_id)
+        self._rows = Rows(
+            old.params + new.params, table, [*old.prompts, *prompts], [*old.outputs, *outputs], old.largest_id
+        )
         self._counts += [None] * count
         self._joined += count
         self._make_room()

@@ -30,7 +30,9 @@ def read_rows(source: Input, start: int, end: int, names: FieldNames) -> Iterato
         except DataError:  # Nulls may settle it row by row; if not, the first row raises.
             columns = None
         index = position = 0
-        while position + (group := file.metadata.row_group(index)).num_rows <= start and index + 1 < file.num_row_groups:
+        while (
+            position + (group := file.metadata.row_group(index)).num_rows <= start and index + 1 < file.num_row_groups
+        ):
             index, position = index + 1, position + group.num_rows
         batch_rows = min(max(_BATCH_BYTES * group.num_rows // max(group.total_byte_size, 1), 1), _MAX_BATCH_ROWS)
         for batch in file.iter_batches(batch_rows, [index], columns, use_threads=False):

@@ -45,7 +45,11 @@ class ColumnWriter:
     def append(self, rows: Ragged) -> None:
         values = rows.values.astype(self._dtype, copy=False)
         limits = np.iinfo(self._dtype)
-        if values is not rows.values and values.size and (rows.values.min() < limits.min or rows.values.max() > limits.max):
+        if (
+            values is not rows.values
+            and values.size
+            and (rows.values.min() < limits.min or rows.values.max() > limits.max)
+        ):
             raise OverflowError(f"{self._prefix}: a value does not fit {self._dtype}")
         with Path(f"{self._prefix}.bin").open("ab") as file:
             file.write(values.data)

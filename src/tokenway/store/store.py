@@ -110,6 +110,10 @@ class Store:
                 raise damaged(f"{self._column(name, shards[bad]).prefix}.idx", f"row {rows[bad]} lies outside the data")
         return fields
 
+    def trained_tokens(self, index: int) -> int:
+        shard, row = self._find(index)
+        return int(self._column(ROW_FACTS, shard)[0][2 * row + 1])
+
     def count_trained(self, indices: Array) -> Array:
         from tokenway.store.locate import read_counts
 

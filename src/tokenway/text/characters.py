@@ -53,6 +53,8 @@ class CharacterScreen:
         category = unicodedata.category(character)
         if category in ("Cn", "Cs") or (self._splits_digits and category[0] == "N"):
             return False
+        if self._composes and unicodedata.normalize("NFC", character).isascii():  # It could complete an added token.
+            return False
         if not self._composes or unicodedata.ucd_3_2_0.category(character) != "Cn":
             return True
         # Of the characters added after Unicode 3.2, only those of kinds that never take part in composition.

@@ -60,9 +60,9 @@ class ChatEncoder:
         newline, word, both = tokenizer.exact.encode(["\n", "a", "\na"], rendered=True).tolist()
         self._needs_context = newline + word != both or any(token["rstrip"] for token in added)
 
-    def render_prompt(self, messages: Any) -> str:
+    def render_prompt(self, messages: Any, tools: Any = None) -> str:
         """The serving prompt, to be encoded with `rendered=True`."""
-        cleaned, options = self._clean(messages, None)
+        cleaned, options = self._clean(messages, tools)
         return self._tokenizer.template.render(cleaned, options, prompt=True)
 
     def encode(self, chats: Iterable[tuple[Any, Any]]) -> EncodedChats:
@@ -103,7 +103,9 @@ class ChatEncoder:
         merged = np.flatnonzero(ids.values.take(positions, mode="clip") != dropped.values)
         if merged.size:
             cause = "this tokenizer can't encode the answer apart from its prompt"
-            raise RowError(int(dropped.rows_of(merged[0])), DataError(cause, "Remove the answer's leading white space."))
+            raise RowError(
+                int(dropped.rows_of(merged[0])), DataError(cause, "Remove the answer's leading white space.")
+            )
         return Ragged.from_lengths(np.delete(ids.values, positions), ids.lengths - dropped.lengths)
 
     def _context(self, before: str, piece: str) -> str:

@@ -29,7 +29,7 @@ class Definition:
 
 
 def read_definition(files: Files) -> Definition:
-    pipeline = parse_file(files, names.TOKENIZER) | {"truncation": None, "padding": None}
+    pipeline: dict[str, Any] = parse_file(files, names.TOKENIZER) | {"truncation": None, "padding": None}
     if not isinstance(pipeline.get("model"), dict) or "vocab" not in pipeline["model"]:
         raise DataError("this JSON file is not a tokenizer", f"Give a model's {names.TOKENIZER}.")
     if pipeline["model"].get("dropout"):
@@ -60,11 +60,12 @@ def added_token(number: int, spelling: str) -> dict[str, Any]:
 
 
 def stages(stage: dict[str, Any] | None) -> list[dict[str, Any]]:
-    """A normalizer or pre-tokenizer as a flat list of its steps."""
+    """A normalizer, pre-tokenizer or decoder as a flat list of its steps."""
     if stage is None:
         return []
     if stage.get("type") == "Sequence":
-        return [step for part in stage.get("normalizers") or stage.get("pretokenizers") or () for step in stages(part)]
+        parts = stage.get("normalizers") or stage.get("pretokenizers") or stage.get("decoders") or ()
+        return [step for part in parts for step in stages(part)]
     return [stage]
 
 

@@ -51,7 +51,9 @@ class FastEngine:
 
         # Seeing one of these ids sends the text to the exact engine.
         invented = range(vocab_size, self._separator_id + 1)
-        fussy = [t["id"] for t in added if t["lstrip"] or t["rstrip"] or t["single_word"]]
+        fussy = [
+            t["id"] for t in added if t["lstrip"] or t["rstrip"] or t["single_word"] or (composes and t["normalized"])
+        ]
         self._in_rendered = _IdSet([*invented, *fussy])
         self._in_plain = _IdSet([*invented, *fussy, *exact.special_ids.values()])
         # A tokenizer that treats only a text's first word specially can't take texts joined.
@@ -120,12 +122,14 @@ def _is_supported(pipeline: dict[str, Any]) -> bool:
     """Whether the pipeline is made only of parts that the differential tests cover."""
     normalizers = stages(pipeline.get("normalizer"))
     model = pipeline["model"]
+    normalized = "".join(token["content"] for token in pipeline["added_tokens"] if token["normalized"])
     return (
         "merges" in model
         and not model.get("continuing_subword_prefix")
         and not model.get("end_of_word_suffix")
         and all(step.get("type") in ("NFC", "Prepend") or "String" in step.get("pattern", ()) for step in normalizers)
-        and not (normalizers and any(token["normalized"] for token in pipeline["added_tokens"]))
+        and not (normalized and any(step["type"] != "NFC" for step in normalizers))
+        and not (normalizers and not normalized.isascii())
         and not any(_SEPARATOR in token["content"] for token in pipeline["added_tokens"])
     )
 

@@ -68,7 +68,7 @@ class _GenerationTag(Extension):
 class _Dict:
     """`dict` as templates use it, without handing them the class."""
 
-    __call__ = staticmethod(dict)
+    __call__: Any = staticmethod(dict)
     fromkeys = staticmethod(dict.fromkeys)
 
 

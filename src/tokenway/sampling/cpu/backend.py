@@ -52,7 +52,9 @@ def _run(kernel: Any, logits: Any, rows: Rows, bitmask: Array | None, tokens: Ar
     count, size = logits.shape
     logits, address, row_bytes = _in_memory(logits)
     mask = (0, 0) if bitmask is None else (bitmask.ctypes.data, bitmask.shape[1])
-    outputs = results if results is _NO_RESULTS else [r.ctypes.data if isinstance(r, np.ndarray) else r for r in results]
+    outputs = (
+        results if results is _NO_RESULTS else [r.ctypes.data if isinstance(r, np.ndarray) else r for r in results]
+    )
     threads = min(_THREADS, count, count * size // _LOGITS_PER_THREAD) or 1
     history = int((rows.table["prompt_length"] + rows.table["output_length"]).max(initial=0)) if rows.has_edits else 0
     workspaces = _workspaces(threads, size, history)

@@ -12,7 +12,18 @@ import numpy as np
 
 from tokenway.core.jit import pointer, record_at, subroutine
 from tokenway.sampling.arrays import BFLOAT16, FLOAT32
-from tokenway.sampling.cpu.lanes import WIDTH, convert, from_bits, largest, load, lowest_bit, store, to_bits, view, where
+from tokenway.sampling.cpu.lanes import (
+    WIDTH,
+    convert,
+    from_bits,
+    largest,
+    load,
+    lowest_bit,
+    store,
+    to_bits,
+    view,
+    where,
+)
 from tokenway.sampling.cpu.ranks import LOWEST, NO_TOKEN, rank_of
 from tokenway.sampling.packed import CONTROLS
 

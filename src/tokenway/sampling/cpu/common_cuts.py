@@ -8,7 +8,15 @@ import numpy as np
 
 from tokenway.core.jit import pointer, record_at, subroutine
 from tokenway.sampling.cpu.lanes import WIDTH, load, store
-from tokenway.sampling.cpu.mass import NEGLIGIBLE_GAP, ROUND_DOWN, exponential, gaps_of, measure, most_mass_below, value_at_gap
+from tokenway.sampling.cpu.mass import (
+    NEGLIGIBLE_GAP,
+    ROUND_DOWN,
+    exponential,
+    gaps_of,
+    measure,
+    most_mass_below,
+    value_at_gap,
+)
 from tokenway.sampling.cpu.race import race
 from tokenway.sampling.cpu.ranks import EVERY_TOKEN, LAST_ID, LOWEST, rank_of, select, value_of
 from tokenway.sampling.cpu.top_k import above_all, list_tokens, top_k_cut

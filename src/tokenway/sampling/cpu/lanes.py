@@ -133,7 +133,9 @@ def where(_: Any, mask: Any, a: Any, b: Any) -> Any:
     lanes = _lanes_among(a, b)
 
     def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        return builder.select(args[0], *(_spread(context, builder, v, t, lanes) for v, t in ((args[1], a), (args[2], b))))
+        return builder.select(
+            args[0], *(_spread(context, builder, v, t, lanes) for v, t in ((args[1], a), (args[2], b)))
+        )
 
     return lanes(mask, a, b), generate
 
@@ -155,7 +157,9 @@ def convert(_: Any, values: Any, dtype: Any) -> Any:
 def view(_: Any, value: Any, dtype: Any) -> Any:
     """The same bits as another type of the same size, for lanes or a scalar."""
     result = Lanes(dtype.instance_type) if isinstance(value, Lanes) else dtype.instance_type
-    return result(value, dtype), lambda context, builder, _, args: builder.bitcast(args[0], context.get_value_type(result))
+    return result(value, dtype), lambda context, builder, _, args: builder.bitcast(
+        args[0], context.get_value_type(result)
+    )
 
 
 @machine_operation

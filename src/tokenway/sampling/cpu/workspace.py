@@ -59,7 +59,7 @@ class Workspace:
         self._job = np.zeros(JOB.itemsize, np.uint8)
         self._job_address: int = self._job.ctypes.data
 
-    def post_job(self, *fields: int) -> int:
+    def post_job(self, *fields: object) -> int:
         """The address of a `JOB` with these fields after `next_row`. It stands until the next is posted here."""
         _JOB_LAYOUT.pack_into(self._job.data, 0, 0, *fields)
         return self._job_address

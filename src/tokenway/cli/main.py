@@ -1,0 +1,39 @@
+"""The `tokenway` command. Each subcommand imports its job when it runs, so that starting is quick."""
+
+from __future__ import annotations
+
+import sys
+from typing import Annotated
+
+import typer
+
+import tokenway
+from tokenway.cli.generate import generate
+from tokenway.cli.prepare import prepare
+from tokenway.cli.show import show
+from tokenway.cli.terminal import visible
+from tokenway.core.errors import DataError
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+for command in (prepare, show, generate):
+    app.command()(command)
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(tokenway.__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Everything on either side of a language model's forward pass."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="tokenway")
+    except (DataError, OSError) as error:
+        sys.exit(f"error: {visible(str(error))}")

@@ -1,0 +1,130 @@
+"""The one decoding loop. transformers' `generate` sets up the cache and the inputs, and then hands over to this."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from tokenway.core.errors import DataError
+from tokenway.core.ragged import Array
+from tokenway.sampling.params import SamplingParams
+from tokenway.sampling.sampler import Sampler
+
+_PER_ROW = ("attention_mask", "position_ids", "token_type_ids", "decoder_attention_mask")
+_KNOWN = {*_PER_ROW, "cache", "encoder_outputs", "use_cache", "logits_to_keep"}
+
+
+class Decoding:
+    """A batch in the middle of decoding. Where the model's inputs allow it, equal prompts are read once, and finished
+    rows leave the forward pass.
+
+    Attributes:
+        sequences: `[B, L]`, the prompts and what was drawn, padded after a row has finished.
+        finished: bool `[B]`. The caller sets it.
+        logits, scores: the last step's, before and after `processors`.
+        inputs: the model's other inputs, with its cache.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        input_ids: Any,
+        config: Any,
+        inputs: dict[str, Any],
+        params: SamplingParams | Sequence[SamplingParams],
+        seed: Any,
+        processors: Sequence[Callable[..., Any]],
+    ) -> None:
+        self._model, self._config, self.inputs, self._processors = model, config, inputs, processors
+        self.sequences, self.finished = input_ids, np.zeros(len(input_ids), bool)
+        self.logits: Any = None
+        self.scores: Any = None
+        self._rows = np.arange(len(input_ids))  # Those in the forward pass.
+        self._pad_id = 0 if config._pad_token_tensor is None else int(config._pad_token_tensor)
+        self._sampler = Sampler(params, unpadded(model, input_ids, inputs), seed)
+        cache: Any = inputs.get("cache")
+        # Other people's processors may hold a state for each row, and a cache that the caller sees must stay whole.
+        self._can_select = (
+            not (processors or config.return_dict_in_generate or getattr(cache, "_is_user_defined", False))
+            and hasattr(cache, "reorder_cache")
+            and not cache.is_compileable
+            and all(name in _KNOWN for name, value in inputs.items() if value is not None)
+            and all(inputs[name].ndim == 2 for name in _PER_ROW if inputs.get(name) is not None)
+        )
+        is_compiled = model._valid_auto_compile_criteria(inputs, config)
+        self._forward = model.get_compiled_call(config.compile_config) if is_compiled else model
+
+    def step(self) -> Array:
+        """Each row's next token, which is added to `sequences`; padding for a row that had finished."""
+        self.scores = self.logits = self._prefill() if self.logits is None else self._next_logits()
+        if self._processors:
+            self.scores = self.logits.to(self.sequences.device, torch.float32, copy=True)
+            for processor in self._processors:
+                self.scores = processor(self.sequences, self.scores)
+        tokens = np.full(len(self.finished), self._pad_id)
+        tokens[self._rows] = self._sampler.step(self.scores).cpu().numpy()
+        tokens[self.finished] = self._pad_id
+        if (tokens < 0).any():
+            remedy = "Check the model's weights and dtype, and that the bans and allowed ids leave a token."
+            raise DataError("the logits hold NaN or +inf, or no token is allowed", remedy, f"row {tokens.argmin()}")
+        self.sequences = torch.cat([self.sequences, self._tensor(tokens)[:, None]], dim=1)
+        return tokens
+
+    def _prefill(self) -> Any:
+        ids, copies = self.sequences, None
+        if self._can_select and not self._model.config.is_encoder_decoder:
+            given = [
+                ids,
+                *(self.inputs[name].expand(len(ids), -1) for name in _PER_ROW if self.inputs.get(name) is not None),
+            ]
+            keys = torch.cat(given, dim=1).cpu().numpy()
+            is_new = np.append(True, (keys[1:] != keys[:-1]).any(axis=1))
+            if not is_new.all():
+                first, copies = self._tensor(np.flatnonzero(is_new)), self._tensor(np.cumsum(is_new) - 1)
+                ids = ids[first]
+                self._select_inputs(first)
+        logits = self._take(self._model._prefill(ids, self._config, self.inputs))
+        if copies is None:
+            return logits
+        self._select_inputs(copies)
+        self.inputs["cache"].reorder_cache(copies)
+        return logits[copies]
+
+    def _next_logits(self) -> Any:
+        if self._can_select and (is_done := self.finished[self._rows]).any():
+            kept = np.flatnonzero(~is_done)
+            self._rows = self._rows[kept]
+            self._sampler.keep(kept)
+            self._select_inputs(self._tensor(kept))
+            self.inputs["cache"].reorder_cache(self._tensor(kept))
+        ids, length = self.sequences[self._tensor(self._rows)], 1 if self.inputs["use_cache"] else None
+        prepared = self._model.prepare_inputs_for_generation(ids, next_sequence_length=length, **self.inputs)
+        return self._take(self._forward(**prepared, return_dict=True))
+
+    def _take(self, outputs: Any) -> Any:
+        is_encoder_decoder = self._model.config.is_encoder_decoder
+        self.inputs = self._model._update_model_kwargs_for_generation(outputs, self.inputs, is_encoder_decoder)
+        return outputs.logits[:, -1]
+
+    def _select_inputs(self, rows: Any) -> None:
+        for name in _PER_ROW:
+            if (value := self.inputs.get(name)) is not None:  # One row of positions may stand for all.
+                self.inputs[name] = value[rows.to(value.device)] if len(value) > 1 else value.expand(len(rows), -1)
+        if (encoded := self.inputs.get("encoder_outputs")) is not None:
+            self.inputs["encoder_outputs"] = type(encoded)(last_hidden_state=encoded[0][rows.to(encoded[0].device)])
+
+    def _tensor(self, values: Array) -> Any:
+        return torch.from_numpy(values).to(self.sequences.device)
+
+
+def unpadded(model: Any, input_ids: Any, inputs: dict[str, Any]) -> list[Array]:
+    """The decoder's prompts. The mask may also cover a cache or embeddings that come before the ids."""
+    mask = inputs.get("decoder_attention_mask" if model.config.is_encoder_decoder else "attention_mask")
+    ids = input_ids.cpu().numpy()
+    if mask is None:
+        return list(ids)
+    is_real = mask[:, mask.shape[1] - ids.shape[1] :].cpu().numpy() != 0
+    return [row[real] for row, real in zip(ids, is_real, strict=True)]

@@ -1,0 +1,149 @@
+"""Turning the settings of a run of processors into one call of `sample` or `process_logits`."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from tokenway.core.errors import DataError, brief
+from tokenway.core.ragged import Ragged
+from tokenway.sampling.arrays import cast, checked_logits, is_tensor, like, namespace, on_host
+from tokenway.sampling.functions import process_logits, sample
+from tokenway.sampling.params import SamplingParams
+from tokenway.sampling.reference import subtract_counts
+
+_CONTROLS = {field.name for field in dataclasses.fields(SamplingParams)} - {"stop_token_ids"}
+_TEMPERATURE_PLACE = 4
+
+
+class FusedCall:
+    def __init__(self) -> None:
+        self._settings: dict[str, Any] = {}
+        self._place = 0
+
+    @staticmethod
+    def check(settings: Mapping[str, Any]) -> None:
+        """Refuse a value that is out of range before its first use."""
+        for name in _CONTROLS & settings.keys():
+            for value in on_host(settings[name]).ravel().tolist():
+                SamplingParams(**{name: value})
+
+    def can_take(self, place: int, settings: Mapping[str, Any]) -> bool:
+        """Whether one call would do the same as this one followed by that processor."""
+        if not self._settings:
+            return True
+        is_in_order = place > self._place if place else self._place < _TEMPERATURE_PLACE
+        shared = self._settings.keys() & settings.keys()
+        is_agreed = all(_are_equal(self._settings[name], settings[name]) for name in shared)
+        is_repeated = bool(shared & {"min_length", "min_new_tokens"})
+        return (
+            is_in_order and is_agreed and not (is_repeated or _stands_alone(self._settings) or _stands_alone(settings))
+        )
+
+    def take(self, place: int, settings: Mapping[str, Any]) -> None:
+        self._settings |= settings
+        self._place = max(place, self._place)
+
+    def run(self, input_ids: Any, scores: Any) -> Any:
+        settings = self._settings
+        if not settings:
+            return scores
+        scores = checked_logits(scores)
+        params = self._params(len(scores))
+        if (counts := _dense_counts(settings)) is not None:
+            return _subtract(scores, counts, params)
+        history = self._history(input_ids, params)
+        if "do_sample" not in settings:
+            processed = process_logits(scores, params, **history)
+            fill = settings.get("filter_value", -math.inf)
+            is_removed = fill != -math.inf and (processed == -math.inf) & (scores > -math.inf)
+            return processed if is_removed is False else namespace(scores).where(is_removed, fill, processed)
+        tokens = sample(scores, params, settings.get("seed"), settings.get("step"), **history)
+        if not settings["as_scores"]:
+            return tokens
+        xp = namespace(scores)
+        return cast(
+            xp.where(xp.arange(scores.shape[1], device=scores.device) == tokens[:, None], 0, -math.inf), "float32"
+        )
+
+    def _params(self, count: int) -> list[SamplingParams]:
+        columns = {name: _per_row(name, self._settings[name], count) for name in _CONTROLS & self._settings.keys()}
+        do_sample = _per_row("do_sample", self._settings.get("do_sample", True), count)
+        temperatures = columns.get("temperature", [1.0] * count)
+        columns["temperature"] = [t if samples else 0 for t, samples in zip(temperatures, do_sample, strict=True)]
+        stop_ids = tuple(on_host(self._settings.get("stop_token_ids", ())).ravel().tolist())
+        return [_cached_params(tuple(columns), values, stop_ids) for values in zip(*columns.values(), strict=True)]
+
+    def _history(self, input_ids: Any, params: list[SamplingParams]) -> dict[str, Any]:
+        settings = self._settings
+        counts_steps = settings.get("seed") is not None and settings.get("step") is None
+        if not counts_steps and not any(row.packed.reads_history or row.packed.has_edits for row in params):
+            return {}
+        if input_ids is None:
+            remedy = "Give each row's ids so far" + (
+                ", or step: else every draw has one noise." if counts_steps else "."
+            )
+            raise DataError("input_ids is None", remedy)
+        ids = Ragged.from_ids(input_ids, "input_ids")
+        rows = np.repeat(np.arange(len(ids)), ids.lengths)
+        columns = np.arange(len(rows)) - ids.offsets[rows]
+        is_real = _real_tokens(ids, rows, columns, settings["attention_mask"], settings["pad_id"])
+        is_prompt = columns < np.array(_per_row("prompt_length", settings.get("prompt_length", 0), len(ids)))[rows]
+        parts = {"prompt_ids": is_real & is_prompt, "output_ids": is_real & ~is_prompt}
+        return {
+            k: Ragged.from_lengths(ids.values[v], np.bincount(rows[v], minlength=len(ids))) for k, v in parts.items()
+        }
+
+
+def _real_tokens(ids: Ragged, rows: Any, columns: Any, attention_mask: Any, pad_id: int | None) -> Any:
+    is_real = np.ones(len(rows), bool)
+    if attention_mask is not None:
+        mask = on_host(attention_mask) != 0
+        if mask.ndim != 2 or len(mask) != len(ids):
+            raise DataError(
+                f"attention_mask has shape {mask.shape}", f"Give [{len(ids)}, L]: a row for each of input_ids."
+            )
+        covered = columns < mask.shape[1]
+        is_real[covered] = mask[rows[covered], columns[covered]]
+    elif pad_id is not None:
+        others = np.concatenate([[0], np.cumsum(ids.values != pad_id)])
+        is_real = (others[1:] > others[ids.offsets[rows]]) & (others[:-1] < others[ids.offsets[rows + 1]])
+    return is_real
+
+
+def _subtract(scores: Any, counts: Any, params: list[SamplingParams]) -> Any:
+    counts = counts if is_tensor(counts) and is_tensor(scores) else like(scores, on_host(counts))
+    if counts.shape != scores.shape:
+        raise DataError(f"the token counts or mask have shape {tuple(counts.shape)}", "Give the shape of the scores.")
+    penalties = np.array([(row.frequency_penalty, row.presence_penalty) for row in params], np.float32)
+    frequency, presence = (like(scores, column[:, None]) for column in penalties.T)
+    return subtract_counts(cast(scores, "float32"), cast(counts, "float32"), frequency, presence)
+
+
+def _dense_counts(settings: Mapping[str, Any]) -> Any:
+    return settings.get("token_counts") if settings.get("token_mask") is None else settings["token_mask"]
+
+
+def _stands_alone(settings: Mapping[str, Any]) -> bool:
+    return _dense_counts(settings) is not None or settings.get("filter_value", -math.inf) != -math.inf
+
+
+def _are_equal(a: Any, b: Any) -> bool:
+    return a is b or np.array_equal(on_host(a), on_host(b))
+
+
+def _per_row(name: str, value: Any, count: int) -> list[Any]:
+    values = on_host(value).ravel().tolist()
+    if len(values) not in (1, count):
+        raise DataError(f"{name} is {brief(value)}, for {count} rows", "Give one value for all, or one for each row.")
+    return values * count if len(values) == 1 else values
+
+
+@functools.lru_cache(maxsize=4096)
+def _cached_params(names: tuple[str, ...], values: tuple[Any, ...], stop_ids: tuple[int, ...]) -> SamplingParams:
+    return SamplingParams(**dict(zip(names, values, strict=True)), stop_token_ids=stop_ids)

@@ -1,0 +1,96 @@
+"""Ids to text, one token at a time."""
+
+from __future__ import annotations
+
+import codecs
+import itertools
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from tokenway.core.errors import DataError, brief, check_int, strict_options
+from tokenway.text.definition import stages
+from tokenway.text.tokenizer import Tokenizer
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+# A byte-level vocabulary spells a visible Latin-1 byte as itself, and the others as the characters from U+0100 on.
+_VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_HIDDEN = sorted(set(range(256)) - set(_VISIBLE))
+_BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | dict(zip(map(chr, itertools.count(256)), _HIDDEN, strict=False))
+
+
+class Detokenizer:
+    """Streams one sequence's text. It never gives half a character or part of a stop string, and a token costs the
+    same at any length.
+
+    Args:
+        prompt_ids: what came before, which decides whether the first word starts with a space.
+        stop: strings that end the text, and are left out of it.
+
+    Attributes:
+        stopped_by: the stop string that ended the text, or None.
+    """
+
+    @strict_options
+    def __init__(
+        self, tok: Any, prompt_ids: Any = (), *, stop: str | Sequence[str] = (), skip_special_tokens: bool = False
+    ) -> None:
+        tokenizer = Tokenizer.load(tok)
+        self._backend = tokenizer.exact.backend
+        self._skipped = set(tokenizer.exact.special_ids.values()) if skip_special_tokens else set()
+        decoders = {step.get("type") for step in stages(tokenizer.definition.pipeline.get("decoder"))}
+        self._is_byte_level, self._has_byte_tokens = "ByteLevel" in decoders, "ByteFallback" in decoders
+        self._stops = checked_stops(stop)
+        self._characters = codecs.getincrementaldecoder("utf-8")("replace")
+        self._previous = [int(token) for token in prompt_ids[-1:]]
+        self._held = ""
+        self.stopped_by: str | None = None
+
+    def add(self, token: int) -> str:
+        """The text that this token settles; often empty. An id that pads the vocabulary has none."""
+        token = check_int("token", token, 0, 2**31 - 1)
+        return "" if token in self._skipped else self._release(self._characters.decode(self._bytes_of(token)))
+
+    def finish(self) -> str:
+        """What was held back, once no token follows. A character left unfinished becomes U+FFFD, as in `decode`."""
+        text = self._release(self._characters.decode(b"", final=True)) + self._held
+        self._held = ""
+        return text
+
+    def _bytes_of(self, token: int) -> bytes:
+        spelling = self._backend.id_to_token(token)
+        if spelling is None:
+            return b""
+        if self._is_byte_level:
+            return bytes(map(_BYTE_OF.__getitem__, spelling)) if _BYTE_OF.keys() >= set(spelling) else spelling.encode()
+        previous, self._previous = self._previous, [token]
+        byte = self._has_byte_tokens and _BYTE_TOKEN.fullmatch(spelling)
+        if byte and (previous or byte[1] >= "80"):
+            return bytes.fromhex(byte[1])
+        # Other decoders join a token to the one before it, with or without a space.
+        before, after = (self._backend.decode(ids, skip_special_tokens=False) for ids in (previous, [*previous, token]))
+        return after[len(before) :].encode()
+
+    def _release(self, new: str) -> str:
+        if not self._stops:
+            return new
+        if self.stopped_by is not None:
+            return ""
+        text = self._held + new
+        # The stop that ends first wins, so that the result doesn't depend on how the text was cut into tokens.
+        if found := [(text.index(stop) + len(stop), text.index(stop), stop) for stop in self._stops if stop in text]:
+            _, start, self.stopped_by = min(found)
+            self._held = ""
+            return text[:start]
+        could_start = (i for i in range(len(text)) if any(stop.startswith(text[i:]) for stop in self._stops))
+        start = next(could_start, len(text))
+        self._held = text[start:]
+        return text[:start]
+
+
+def checked_stops(stop: Any) -> tuple[str, ...]:
+    stops = () if stop is None else (stop,) if isinstance(stop, str) else stop
+    if not isinstance(stops, list | tuple) or not all(isinstance(one, str) and one for one in stops):
+        raise DataError(f"stop is {brief(stop)}", "Give a string that is not empty, or a list of them.")
+    return tuple(stops)

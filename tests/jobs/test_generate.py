@@ -1,0 +1,205 @@
+import json
+
+import llguidance
+import llguidance.numpy
+import pytest
+import torch
+import transformers as hf
+
+import tokenway as tw
+from tests.conftest import GPT2, load_tokenizer
+from tokenway import processors
+
+GREEDY = tw.SamplingParams(temperature=0)
+QUESTIONS = ["What is the capital of France?", "Count from one to twenty, in words.", "Say hi."]
+SIZES = {"vocab_size": 50257, "hidden_size": 32, "num_hidden_layers": 2, "eos_token_id": 50256, "bos_token_id": 50256}
+ATTENTION = {"num_attention_heads": 2, "num_key_value_heads": 2, "intermediate_size": 32, "pad_token_id": 50256}
+TINY = {
+    "gpt2": {"n_head": 2, "n_positions": 64},
+    "llama": ATTENTION,
+    "mistral": ATTENTION | {"sliding_window": 4},
+    "bloom": {"n_head": 2},
+    "mamba": {"state_size": 4},
+    "lfm2": ATTENTION | {"layer_types": ["conv", "full_attention"]},
+}
+PROMPTS = ["One two three four five", "Hi", "Hi", "The cat sat"]
+
+
+def tiny_model(kind="llama"):
+    torch.manual_seed(0)
+    config = hf.AutoConfig.for_model(kind, **SIZES, **TINY[kind], initializer_range=0.3)
+    return hf.AutoModelForCausalLM.from_config(config).eval()
+
+
+def inputs_of(prompts, tok, **options):
+    batch = tw.encode_prompts(prompts, tok, return_tensors="pt", **options)
+    return {"input_ids": batch["input_ids"], "attention_mask": batch["attention_mask"], "pad_token_id": tok.pad_id}
+
+
+def alone_in_transformers(model, ids, **options):
+    output = model.generate(torch.tensor([ids]), attention_mask=torch.ones(1, len(ids), dtype=torch.long), **options)
+    return output[0, 1 if model.config.is_encoder_decoder else len(ids) :].tolist()
+
+
+def test_greedy_equals_transformers_and_finished_rows_leave_the_batch(smollm_model, smollm):
+    widths, pieces = [], [""] * 3
+    hook = smollm_model.lm_head.register_forward_hook(lambda _, args, out: widths.append(len(out)))
+
+    def on_text(row, text):
+        pieces[row] += text
+
+    results = tw.generate(smollm_model, smollm, QUESTIONS, GREEDY, 16, chat=True, on_text=on_text)
+    hook.remove()
+    for question, result in zip(QUESTIONS, results, strict=True):
+        ids = tw.encode_prompts(question, smollm, chat=True)["input_ids"][0].tolist()
+        assert result.token_ids == alone_in_transformers(smollm_model, ids, max_new_tokens=16, do_sample=False)
+    assert (results[0].text, results[0].finish_reason) == ("The capital of France is Paris.", "stop")
+    assert results[1].finish_reason == "length"
+    assert pieces == [result.text for result in results]
+    assert sum(widths) == sum(len(result.token_ids) for result in results)
+
+
+@pytest.mark.parametrize("kind", TINY)
+def test_other_architectures_with_rows_that_stop_early(kind, gpt2):
+    model = tiny_model(kind)
+    expected = [
+        alone_in_transformers(model, gpt2.encode(p).tolist(), max_new_tokens=8, do_sample=False) for p in PROMPTS
+    ]
+    stops = [expected[0][2], expected[1][4], 50256, expected[3][0]]
+    results = tw.generate(model, gpt2, PROMPTS, [GREEDY.replace(stop_token_ids=[stop]) for stop in stops], 8)
+    for result, ids, stop in zip(results, expected, stops, strict=True):
+        assert result.token_ids == (ids[: ids.index(stop) + 1] if stop in ids else ids)
+
+
+def test_an_encoder_decoder_model():
+    name = "google-t5/t5-small"
+    model, tok = hf.AutoModelForSeq2SeqLM.from_pretrained(name), load_tokenizer(name)
+    prompts = ["translate English to German: Thank you.", "translate English to French: The old house is very small."]
+    results = tw.generate(model, tok, prompts, max_new_tokens=20)
+    for prompt, result in zip(prompts, results, strict=True):
+        assert result.token_ids == alone_in_transformers(model, tok.encode(prompt).tolist(), max_new_tokens=20)
+        assert result.text == tok.decode(result.token_ids, skip_special_tokens=True)
+    assert len(results[0].token_ids) < len(results[1].token_ids)
+    inputs = inputs_of(prompts, tok, padding_side="right") | {"max_new_tokens": 20}
+    assert model.generate(**inputs, custom_generate=tw.custom_generate).tolist() == model.generate(**inputs).tolist()
+
+
+def test_samples_are_seeded_and_independent_of_their_batch(gpt2):
+    model, params = tiny_model(), tw.SamplingParams(top_k=20)
+    results = tw.generate(model, gpt2, ["a b c", "d"], params, 6, seed=[1, 2, 3, 4], n=2)
+    assert [result.prompt_index for result in results] == [0, 0, 1, 1]
+    assert len({result.text for result in results}) == 4
+    assert tw.generate(model, gpt2, "d", params, 6, seed=4)[0].token_ids == results[3].token_ids
+
+
+def test_a_stop_string_that_spans_tokens(smollm_model, smollm):
+    (result,) = tw.generate(smollm_model, smollm, QUESTIONS[0], GREEDY, chat=True, stop="nce is P")
+    assert (result.text, result.finish_reason) == ("The capital of Fra", "stop")
+
+
+def test_the_models_config_is_the_default(gpt2):
+    model = tiny_model()
+    model.generation_config.update(repetition_penalty=1.5, forced_eos_token_id=7, no_repeat_ngram_size=2)
+    (result,) = tw.generate(model, gpt2, "Hi", max_new_tokens=12)
+    assert result.token_ids == alone_in_transformers(model, gpt2.encode("Hi").tolist(), max_new_tokens=12)
+    model.generation_config.update(do_sample=True, top_k=30)
+    assert tw.generate(model, gpt2, "Hi", seed=0)[0].text != tw.generate(model, gpt2, "Hi", seed=1)[0].text
+
+
+def test_the_models_last_position_and_broken_logits(gpt2):
+    model = tiny_model("gpt2")
+    results = tw.generate(model, gpt2, [[5] * 60, [5]], GREEDY, 10)
+    assert [(len(result.token_ids), result.finish_reason) for result in results] == [(4, "length"), (10, "length")]
+    with pytest.raises(tw.DataError, match="prompt 1: it has 64 tokens"):
+        tw.generate(model, gpt2, [[5], [5] * 64])
+    model.transformer.ln_f.bias.data[0] = torch.nan
+    with pytest.raises(tw.DataError, match="NaN"):
+        tw.generate(model, gpt2, "Hi")
+
+
+def test_a_grammar_bitmask_gives_json_that_fits_its_schema(smollm_model, smollm):
+    properties = {"city": {"type": "string", "maxLength": 12}, "rank": {"type": "integer", "minimum": 1, "maximum": 9}}
+    schema = {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
+    grammar = llguidance.LLMatcher.grammar_from_json_schema(schema, defaults={"whitespace_flexible": False})
+    vocabulary = llguidance.LLTokenizer(smollm.files["tokenizer.json"].decode(), eos_token=smollm.eos_id)
+    matcher, bitmask = llguidance.LLMatcher(vocabulary, grammar), llguidance.numpy.allocate_token_bitmask(1, 49152)
+    ids, cache = tw.encode_prompts("Describe a city.", smollm, chat=True, return_tensors="pt")["input_ids"], None
+    sampler = tw.Sampler(tw.SamplingParams(top_p=0.9, stop_token_ids=[smollm.eos_id]), ids, seed=0)
+    while not sampler.finished.all():
+        with torch.no_grad():
+            output = smollm_model(ids, cache=cache)
+        llguidance.numpy.fill_next_token_bitmask(matcher, bitmask)
+        ids, cache = sampler.step(output.logits[:, -1], bitmask=bitmask)[:, None], output.cache
+        assert matcher.consume_token(int(ids))
+    city = json.loads(smollm.decode(sampler.output_ids[0][:-1]))
+    assert city.keys() == properties.keys() and isinstance(city["city"], str) and 1 <= city["rank"] <= 9
+
+
+class TestInsideTransformers:
+    @pytest.fixture
+    def run(self):
+        model, inputs = tiny_model(), inputs_of(PROMPTS, load_tokenizer(GPT2)) | {"max_new_tokens": 10}
+        inputs["eos_token_id"] = model.generate(**inputs)[[0, 1], [6, 9]].tolist()
+        return lambda **options: model.generate(**inputs | options)
+
+    @pytest.mark.parametrize(
+        "options",
+        [
+            {},
+            {"repetition_penalty": 0.5, "no_repeat_ngram_size": 3},
+            {"min_new_tokens": 6},
+            {"min_length": 9},
+            {"suppress_tokens": list(range(25000)), "repetition_penalty": 0.5},
+            {"bad_words_ids": [[token] for token in range(0, 50000, 9)]},
+            {"do_sample": True, "top_k": 1, "num_return_sequences": 2},
+            {"do_sample": True, "temperature": 0.5, "top_p": 1e-6, "renormalize_logits": True},
+            {"use_cache": False},
+            {"cache_implementation": "static"},
+            {"logits_processor": [hf.RepetitionPenaltyLogitsProcessor(0.3, prompt_ignore_length=5)]},
+            {"stopping_criteria": [lambda ids, scores, **_: ids[:, -1] % 3 == 0]},
+        ],
+    )
+    def test_the_generation_config_is_honoured(self, run, options):
+        assert run(**options, custom_generate=tw.custom_generate).tolist() == run(**options).tolist()
+
+    def test_scores_and_logits_are_returned(self, run):
+        options = {"return_dict_in_generate": True, "output_scores": True, "output_logits": True, "min_new_tokens": 3}
+        actual, expected = run(**options, custom_generate=tw.custom_generate), run(**options)
+        for name in ("sequences", "scores", "logits"):
+            torch.testing.assert_close(actual[name], expected[name])
+
+    def test_sampling_is_seeded_and_uses_our_draw(self, run):
+        options = {"do_sample": True, "temperature": 0.8, "custom_generate": tw.custom_generate}
+        params = tw.SamplingParams(temperature=0.8, top_k=50)  # transformers' default top-k.
+        assert (
+            run(**options, seed=1).tolist() == run(seed=1, params=params, custom_generate=tw.custom_generate).tolist()
+        )
+        runs = [(hf.set_seed(seed), run(**options).tolist()) for seed in (0, 0, 1)]
+        assert runs[0] == runs[1] != runs[2]
+
+    def test_a_streamer_gets_every_token_and_is_ended(self, run):
+        class Recorder(list):
+            put = list.append
+
+            def end(self):
+                self.append(torch.tensor(-1))
+
+        ours, theirs = Recorder(), Recorder()
+        run(streamer=ours, custom_generate=tw.custom_generate), run(streamer=theirs)
+        assert [tokens.tolist() for tokens in ours] == [tokens.tolist() for tokens in theirs]
+
+    def test_beam_search_is_refused(self, run):
+        with pytest.raises(tw.DataError, match="beam search"):
+            run(num_beams=2, custom_generate=tw.custom_generate)
+
+    def test_our_processors_as_logits_processors(self, run):
+        ours = [
+            processors.MinNewTokens(6, [1, 2], prompt_length=5),
+            processors.RepetitionPenalty(0.4),
+            processors.TopK(9),
+        ]
+        theirs = [hf.MinNewTokensLengthLogitsProcessor(5, 6, [1, 2]), hf.RepetitionPenaltyLogitsProcessor(0.4)]
+        expected = run(logits_processor=theirs).tolist()
+        assert run(logits_processor=ours).tolist() == expected
+        assert run(logits_processor=processors.ProcessorList(ours)).tolist() == expected
+        assert run(logits_processor=[*ours, processors.Greedy(as_scores=True)], do_sample=True).tolist() == expected

@@ -1,0 +1,61 @@
+"""The command and the documented examples, run as users run them."""
+
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+
+import tokenway as tw
+from tests.conftest import GPT2, ROOT, SMOLLM
+
+
+def run(*arguments, code=0, cwd=ROOT):
+    result = subprocess.run(
+        [sys.executable, "-m", "tokenway", *map(str, arguments)], capture_output=True, text=True, cwd=cwd
+    )
+    assert result.returncode == code, result.stderr
+    return result.stderr if code else result.stdout
+
+
+def test_prepare_show_and_load(tmp_path):
+    assert "Wrote 12 rows" in run("prepare", "examples/chats.jsonl", "--out", tmp_path, "--tokenizer", SMOLLM)
+    shown = run("show", tmp_path, 10)
+    assert "examples/chats.jsonl:11" in shown and "assistant\n⟦Mercury.<|im_end|>⟧" in shown
+    assert re.search(r" 2 +2  '<\|im_end\|>'", run("show", tmp_path, 10, "--tokens"))
+    assert "there is no row 12" in run("show", tmp_path, 12, code=1)
+    assert subprocess.check_output([sys.executable, ROOT / "examples/load_batches.py", tmp_path]).count(b"rows") == 3
+
+
+def test_data_cannot_drive_the_terminal(tmp_path, gpt2):
+    tw.prepare([{"text": "a\x1b[2J\x9b\r\u202e⟧[bold]"}], tmp_path, gpt2)
+    assert r"⟦a\x1b[2J\x9b\r\u202e\u27e7[bold]<|endoftext|>⟧" in run("show", tmp_path)
+
+
+def test_a_mistake_is_one_line(tmp_path):
+    error = run("prepare", "examples/chats.jsonl", "--out", tmp_path / "store", "--tokenizer", GPT2, code=1)
+    assert error.startswith("error: ") and "no chat template" in error and error.count("\n") == 1
+    assert not (tmp_path / "store").exists()
+
+
+def test_generate():
+    question = "What is the capital of France?"
+    assert run("generate", SMOLLM, question) == "The capital of France is Paris.\n"
+    lines = run(
+        "generate", SMOLLM, "Tell a story.", "-n", 2, "--top-p", 0.99, "--seed", 0, "--max-new-tokens", 9, "--json"
+    )
+    first, second = map(json.loads, lines.splitlines())
+    assert first["text"] != second["text"] and max(len(first["token_ids"]), len(second["token_ids"])) == 9
+
+
+@pytest.mark.parametrize("page", ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))])
+def test_the_python_examples_of_a_page_run_in_order(page, tmp_path, monkeypatch):
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    monkeypatch.chdir(tmp_path)
+    text, names = (ROOT / page).read_text(), {}
+    for block in re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
+        exec(block, names)
+    assert ("tw" in names) == ("```python" in text)
+    for link in re.findall(r"\]\((?!https?:)([^)#]+)", text):
+        assert ((ROOT / page).parent / link).exists(), link
