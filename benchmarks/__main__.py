@@ -1,18 +1,20 @@
 """python -m benchmarks [NAME...]"""
 
+import compileall
 import importlib
 import importlib.metadata
 import os
 import platform
 import sys
 
-from benchmarks.inputs import MissingInputError
+from benchmarks.inputs import ROOT, MissingInputError
 
 NAMES = ("prepare", "loader", "sample", "sample_grid", "generate", "startup")
 PACKAGES = ("tokenway", "numpy", "numba", "tokenizers", "gigatoken", "torch", "transformers", "datasets")
 
 if unknown := set(sys.argv[1:]) - set(NAMES):
     sys.exit(f"There is no benchmark {unknown.pop()!r}. Use any of: {', '.join(NAMES)}.")
+compileall.compile_dir(ROOT / "src", quiet=1)  # As installing does, even where Python is told to write no bytecode.
 versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in PACKAGES)
 print(f"{os.cpu_count()} {platform.machine()} cores, Python {platform.python_version()}, {versions}")
 for name in sys.argv[1:] or NAMES:

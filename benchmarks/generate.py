@@ -2,7 +2,7 @@
 
 import tokenway as tw
 from benchmarks import inputs
-from benchmarks.timing import seconds, table
+from benchmarks.timing import in_turn, table
 
 NEW_TOKENS = 64
 
@@ -26,4 +26,4 @@ def _times(model, tok, prompts):
         lambda: tw.generate(model, tok, prompts, tw.SamplingParams(**controls), NEW_TOKENS),
         lambda: model.generate(**options, custom_generate=tw.custom_generate),
     )
-    return [seconds(run, 0) for run in runs]
+    return in_turn(runs)

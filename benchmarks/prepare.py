@@ -1,5 +1,6 @@
 """The whole `tokenway prepare` process beside the tokenizing alone in `tokenizers`."""
 
+import statistics
 import sys
 import tempfile
 from pathlib import Path
@@ -7,15 +8,14 @@ from pathlib import Path
 import tokenizers
 
 from benchmarks import inputs
-from benchmarks.timing import command, once, seconds, table
+from benchmarks.timing import command, once, table
 
 TOKENWAY = Path(sys.executable).with_name("tokenway")
 
 
-def prepare_seconds(path, tokenizer, *options, runs=5):
+def prepare_seconds(path, tokenizer, *options):
     with tempfile.TemporaryDirectory(dir=inputs.BUILD) as out:
-        arguments = ("prepare", path, "--out", out, "--tokenizer", tokenizer, "--overwrite", *options)
-        return seconds(command(TOKENWAY, *arguments), 0, runs)
+        return once(command(TOKENWAY, "prepare", path, "--out", out, "--tokenizer", tokenizer, *options))
 
 
 def main():
@@ -24,11 +24,11 @@ def main():
     title = f"prepare, {sum(len(text.encode()) for text in texts) / 1e6:.0f} MB of distinct text"
     row = table(title, "Tokenizer", "tokenway prepare s", "tokenizers alone s", "Ratio")
     for name in (inputs.GPT2, inputs.SMOLLM):
-        own, peer = prepare_seconds(path, name), _tokenizing_seconds(name, texts)
+        turns = [(prepare_seconds(path, name), _tokenizing_seconds(name, texts)) for _ in range(3)]
+        own, peer = map(statistics.median, zip(*turns, strict=True))
         row(name, own, peer, peer / own)
 
 
 def _tokenizing_seconds(name, texts):
-    """In batches of 1,000, which is quicker than all at once."""
     backend = tokenizers.Tokenizer.from_pretrained(name)
     return once(lambda: [len(backend.encode_batch_fast(texts[i : i + 1000])) for i in range(0, len(texts), 1000)])

@@ -44,7 +44,7 @@ def in_transformers(params):
 def peers(params, batches):
     """Milliseconds in transformers and, where it is installed, in llama.cpp."""
     functions = [in_transformers(params), llama_cpp.library() and llama_cpp.sampler(params, batches[0].shape[1])]
-    return [function and over_batches(function, batches, least=1) for function in functions]
+    return [function and over_batches(function, batches, least=0) for function in functions]
 
 
 def main():

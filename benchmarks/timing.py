@@ -6,12 +6,21 @@ import time
 
 
 def seconds(function, budget=0.2, least=3):
-    """The median time of a call, after one to warm up. Calls go on for `budget` seconds, and at least `least` times."""
-    function()
+    """The median time of a call, after one to warm up. Calls go on for `budget` seconds, and at least `least` times.
+
+    With `least=0`, a first call that takes over half a second stands as the result.
+    """
+    if (first := once(function)) > 0.5 and not least:
+        return first
     times, end = [], time.perf_counter() + budget
-    while len(times) < least or time.perf_counter() < end:
+    while len(times) < max(least, 1) or time.perf_counter() < end:
         times.append(once(function))
     return statistics.median(times)
+
+
+def in_turn(functions, rounds=3):
+    """Each function's median time. Slow ones take turns, so that a busy minute on the machine falls on all alike."""
+    return [statistics.median(times) for times in zip(*([*map(once, functions)] for _ in range(rounds)), strict=True)]
 
 
 def once(function):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import sys
 from typing import Annotated
 
@@ -33,7 +34,10 @@ def _root(
 
 
 def main() -> None:
+    gc.set_threshold(100_000)  # Imports and parsed records make many objects and few cycles.
     try:
         app(prog_name="tokenway")
     except (DataError, OSError) as error:
         sys.exit(f"error: {visible(str(error))}")
+    finally:
+        gc.freeze()  # Spares the collection at exit.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import time
 from pathlib import Path
 from typing import Annotated
@@ -29,6 +30,7 @@ def prepare(
 ) -> None:
     """Tokenize texts or chats into a store."""
     start = time.perf_counter()
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its idle threads spin on the cores that the workers need.
     store = tokenway.prepare(
         inputs,
         out,

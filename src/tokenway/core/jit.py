@@ -33,6 +33,11 @@ def kernel(function: Callable[..., Any]) -> Any:
     compiled = numba.njit(function, nogil=True, **_OPTIONS)
     with contextlib.suppress(RuntimeError):  # No folder is writable: compile in each process.
         compiled.enable_caching()
+    # Before loading a cached kernel, Numba imports its plug-ins and all that a compile could need, SciPy included.
+    # That takes twice as long as the rest of the start-up, and a compile still imports what it uses.
+    with contextlib.suppress(AttributeError):
+        compiled._cache.load_overload = compiled._cache._load_overload
+        compiled._compilation_chain_init_hook = lambda: None
     return compiled
 
 
