@@ -9,7 +9,20 @@ import sys
 
 from benchmarks.inputs import ROOT, MissingInputError
 
-NAMES = ("prepare", "loader", "sample", "sample_grid", "generate", "startup")
+NAMES = (
+    "prepare",
+    "chats",
+    "scale",
+    "loader",
+    "collate",
+    "pack",
+    "formats",
+    "sample",
+    "sample_grid",
+    "gpu",
+    "generate",
+    "startup",
+)
 PACKAGES = ("tokenway", "numpy", "numba", "tokenizers", "gigatoken", "torch", "transformers", "datasets")
 
 if unknown := set(sys.argv[1:]) - set(NAMES):

@@ -14,8 +14,10 @@ TOKENWAY = Path(sys.executable).with_name("tokenway")
 
 
 def prepare_seconds(path, tokenizer, *options):
+    """The median of three runs, each into a new folder."""
     with tempfile.TemporaryDirectory(dir=inputs.BUILD) as out:
-        return once(command(TOKENWAY, "prepare", path, "--out", out, "--tokenizer", tokenizer, *options))
+        arguments = ("prepare", path, "--tokenizer", tokenizer, *options, "--out")
+        return statistics.median(once(command(TOKENWAY, *arguments, f"{out}/{run}")) for run in range(3))
 
 
 def main():

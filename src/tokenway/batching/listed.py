@@ -11,7 +11,8 @@ import xxhash
 
 from tokenway.core.errors import DataError, brief
 from tokenway.core.ragged import Array, Ragged
-from tokenway.core.rows import Spans, count_trained
+from tokenway.core.rows import Spans
+from tokenway.core.schema import Field, Schema
 
 _FIELDS = ("input_ids", "labels")
 
@@ -33,10 +34,11 @@ def _read_fields(rows: Sequence[Mapping[str, Any]]) -> dict[str, Ragged]:
 class ListedRows:
     """A list of rows, copied once into ragged arrays."""
 
-    pad_id = None
-
     def __init__(self, rows: Sequence[Mapping[str, Any]]) -> None:
         self._fields = _read_fields(rows)
+        self.schema = Schema(
+            "chat" if "labels" in self._fields else "text", dict.fromkeys(self._fields, Field("int64"))
+        )
 
     def __len__(self) -> int:
         return len(self._fields["input_ids"])
@@ -49,6 +51,9 @@ class ListedRows:
             checksum.update(field.values.data)
         return checksum.hexdigest()
 
+    def lengths(self, field: str) -> Array:
+        return self._fields[field].lengths
+
     def locate(self, indices: Array) -> dict[str, Spans]:
         return {name: Spans.of(field, indices) for name, field in self._fields.items()}
 
@@ -57,4 +62,4 @@ class ListedRows:
 
     @functools.cached_property
     def _trained(self) -> Array:
-        return count_trained(self._fields)
+        return self.schema.count_trained(self._fields)

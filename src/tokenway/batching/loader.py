@@ -56,7 +56,7 @@ class Loader:
             raise DataError(f"rows is {brief(rows)}", "Give a store, such as Store.open(path), or a list of dicts.")
         self._rows: MappedRows = rows if isinstance(rows, MappedRows) else ListedRows(rows)
         if collate_options.get("pad_id") is None:
-            collate_options["pad_id"] = self._rows.pad_id or 0
+            collate_options["pad_id"] = self._rows.schema.pad_id or 0
         self._collator = Collator.from_options(collate_options, _OWN_OPTIONS)
         self.rank, self.world_size = _ranks(rank, world_size)
         self._order = Order(

@@ -47,7 +47,7 @@ def prepare(
     )
     counts, sources = store.manifest.counts, store.manifest.sources
     skipped = f", and skipped {plural(counts['blank_lines'], 'blank line')}" if counts["blank_lines"] else ""
-    records = plural(counts["records"], f"{store.manifest.kind} record")
+    records = plural(counts["records"], f"{store.schema.kind} record")
     print(f"Read {records} from {plural(len(sources), 'file')}{skipped}.")
     print(f"Wrote {plural(counts['rows'], 'row')} to {visible(str(out))} in {time.perf_counter() - start:.1f} s.")
     print(f"{plural(counts['tokens'], 'token')}, {counts['trained_tokens'] / counts['tokens']:.0%} of them trained.")

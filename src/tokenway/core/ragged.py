@@ -56,6 +56,11 @@ class Ragged:
     def lengths(self) -> Array:
         return self.offsets[1:] - self.offsets[:-1]
 
+    @property
+    def columns(self) -> Array:
+        """Each value's position in its row."""
+        return np.arange(len(self.values)) - np.repeat(self.offsets[:-1], self.lengths)
+
     def __len__(self) -> int:
         return len(self.offsets) - 1
 
@@ -75,6 +80,16 @@ class Ragged:
     def rows_of(self, positions: Any) -> Any:
         """The row in which each position of `values` lies."""
         return np.searchsorted(self.offsets, positions, side="right") - 1
+
+    def take(self, indices: Array) -> Ragged:
+        """A copy of these rows, in this order."""
+        lengths = self.lengths[indices]
+        shifts = np.repeat(self.offsets[indices] - (np.cumsum(lengths) - lengths), lengths)
+        return Ragged.from_lengths(self.values[shifts + np.arange(len(shifts))], lengths)
+
+    def select(self, mask: Array) -> Ragged:
+        """The same rows, with only the values that `mask` marks."""
+        return Ragged(self.values[mask], np.concatenate([[0], np.cumsum(mask)])[self.offsets])
 
     def replace(self, indices: Array, rows: Ragged) -> Ragged:
         """A copy in which `rows` stand at the ascending `indices`."""

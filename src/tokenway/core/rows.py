@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
 import numpy as np
 
-from tokenway.core.batch import IGNORE
 from tokenway.core.ragged import Array, Ragged
+from tokenway.core.schema import Schema
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +34,14 @@ class Spans:
             values.ctypes.data + starts * values.itemsize, rows.offsets[indices + 1] - starts, values.dtype, values
         )
 
+    def read(self) -> Ragged:
+        """A copy of the rows."""
+        from tokenway.core.copy import copy_runs
+
+        rows = Ragged.from_lengths(np.empty(int(self.lengths.sum()), self.dtype), self.lengths)
+        copy_runs(self.addresses, self.lengths * self.dtype.itemsize, rows.values.view(np.uint8))
+        return rows
+
     def __getitem__(self, rows: slice) -> Spans:
         return Spans(self.addresses[rows], self.lengths[rows], self.dtype, self.owner)
 
@@ -44,7 +51,7 @@ class MappedRows(Protocol):
     """Rows that the loader can gather straight from memory."""
 
     @property
-    def pad_id(self) -> int | None: ...
+    def schema(self) -> Schema: ...
 
     @property
     def fingerprint(self) -> str:
@@ -52,17 +59,11 @@ class MappedRows(Protocol):
 
     def __len__(self) -> int: ...
 
+    def lengths(self, field: str) -> Array:
+        """int32 or int64 `[rows]`, the number of values that each row has in a field, found without reading them."""
+
     def locate(self, indices: Array) -> dict[str, Spans]:
         """Every field of the rows at the int64 `indices`."""
 
     def count_trained(self, indices: Array) -> Array:
         """For each row, the tokens that the loss covers, found without reading the tokens."""
-
-
-def count_trained(fields: Mapping[str, Ragged]) -> Array:
-    """For each row, the tokens that the loss covers. A row's first token is never predicted, so never counts."""
-    if "labels" not in fields:
-        return np.maximum(fields["input_ids"].lengths - 1, 0)
-    offsets = fields["labels"].offsets
-    before = np.concatenate([[0], np.cumsum(fields["labels"].values != IGNORE)])
-    return before[offsets[1:]] - before[np.minimum(offsets[:-1] + 1, offsets[1:])]

@@ -79,14 +79,11 @@ def prepare(
             shards, counts = _collect(results, sources, stage, progress)
         tokenizer_folder, tokenizer_files = stage.write_tokenizer(tokenizer.files)
         manifest = Manifest(
-            kind=kind,
-            columns=job.encoder.columns,
-            pad_id=tokenizer.pad_id,
+            schema=job.encoder.schema,
             counts={name: counts[name] for name in _COUNTS},
             options={"text_field": text_field, "messages_field": messages_field, "template_options": template_options},
             tokenizer={
                 "name": tokenizer.name,
-                "vocab_size": tokenizer.vocab_size,
                 "fingerprint": tokenizer.fingerprint,
                 "template_fingerprint": digest(tokenizer.definition.templates) if kind == "chat" else None,
                 "folder": tokenizer_folder,

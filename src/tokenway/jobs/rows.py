@@ -9,6 +9,7 @@ import numpy as np
 
 from tokenway.core.errors import DataError, RowError
 from tokenway.core.ragged import Array, Ragged
+from tokenway.core.schema import Field, Schema
 from tokenway.sources.shapes import Kind
 from tokenway.text.chat import ChatEncoder
 from tokenway.text.tokenizer import Tokenizer
@@ -27,18 +28,15 @@ class Rows(NamedTuple):
 
 
 class RowEncoder:
-    """Attributes:
-    columns: the dtype in which each field is stored.
-    """
-
     def __init__(self, kind: Kind, tokenizer: Tokenizer, template_options: Mapping[str, Any]) -> None:
         self.kind, self._tokenizer = kind, tokenizer
-        self.columns = {"input_ids": "uint16" if tokenizer.vocab_size < _UINT16_VOCABULARY else "int32"}
+        fields = {"input_ids": Field("uint16" if tokenizer.vocab_size < _UINT16_VOCABULARY else "int32")}
+        self.schema = Schema(kind, fields, **tokenizer.token_facts)
         self._chats = None
         self._prefix, self._suffix = tokenizer.wrapping
         if kind == "chat":
             self._chats = ChatEncoder(tokenizer, template_options)
-            self.columns["labels"] = "int32"
+            fields["labels"] = Field("int32")
         elif template_options:
             raise DataError("template_options are given, but the input is plain text", "Leave them out.")
         elif not self._suffix:
@@ -74,17 +72,17 @@ class CheckedEncoder(RowEncoder):
 
     def _check(self, records: Sequence[Any], rows: Rows, reference: RowEncoder) -> None:
         ids = rows.fields["input_ids"]
-        stride = int(0.618 * len(records)) | 1  # Spreads any number of picks over the batch.
-        for pick in range(len(records)):
+        bounds = ids.offsets[np.searchsorted(rows.record_of_row, np.arange(len(records) + 1))]
+        costs = np.diff(bounds) + 100  # A call costs about as much as 100 tokens.
+        # A long record is checked only where there is no shorter one.
+        affordable = np.flatnonzero(costs <= min(max(self._credit, costs.min()), _MAX_CHECKED_ROW))
+        stride = int(0.618 * len(affordable)) | 1  # Spreads any number of picks over the batch.
+        for pick in range(len(affordable)):
             if self._credit <= 0:
                 return
-            index = pick * stride % len(records)
-            first, last = ids.offsets[np.searchsorted(rows.record_of_row, [index, index + 1])]
-            if last - first > _MAX_CHECKED_ROW:
-                continue
-            self._credit -= last - first + 100  # A call costs about as much as 100 tokens.
-            if not np.array_equal(
-                ids.values[first:last], reference.encode([records[index]]).fields["input_ids"].values
-            ):
+            index = int(affordable[pick * stride % len(affordable)])
+            self._credit -= costs[index]
+            expected = reference.encode([records[index]]).fields["input_ids"].values
+            if not np.array_equal(ids.values[bounds[index] : bounds[index + 1]], expected):
                 remedy = "Use fast=False (--no-fast), and please report this record and tokenizer to Tokenway."
                 raise RowError(index, DataError("gigatoken and tokenizers give different ids for this record", remedy))

@@ -43,7 +43,7 @@ class ShardJob:
 
     def __call__(self, numbered: tuple[int, Sequence[Segment]]) -> ShardResult:
         number, segments = numbered
-        writer = ShardWriter(self._folder, number, self.encoder.columns)
+        writer = ShardWriter(self._folder, number, self.encoder.schema)
         counts: Counter[str] = Counter()
         results = [self._write_segment(segment, writer, counts) for segment in segments]
         counts.update(rows=writer.rows, tokens=writer.tokens, trained_tokens=writer.trained_tokens)

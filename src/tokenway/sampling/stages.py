@@ -91,13 +91,10 @@ class FusedCall:
             raise DataError("input_ids is None", remedy)
         ids = Ragged.from_ids(input_ids, "input_ids")
         rows = np.repeat(np.arange(len(ids)), ids.lengths)
-        columns = np.arange(len(rows)) - ids.offsets[rows]
+        columns = ids.columns
         is_real = _real_tokens(ids, rows, columns, settings["attention_mask"], settings["pad_id"])
         is_prompt = columns < np.array(_per_row("prompt_length", settings.get("prompt_length", 0), len(ids)))[rows]
-        parts = {"prompt_ids": is_real & is_prompt, "output_ids": is_real & ~is_prompt}
-        return {
-            k: Ragged.from_lengths(ids.values[v], np.bincount(rows[v], minlength=len(ids))) for k, v in parts.items()
-        }
+        return {"prompt_ids": ids.select(is_real & is_prompt), "output_ids": ids.select(is_real & ~is_prompt)}
 
 
 def _real_tokens(ids: Ragged, rows: Any, columns: Any, attention_mask: Any, pad_id: int | None) -> Any:

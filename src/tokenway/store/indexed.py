@@ -13,7 +13,7 @@ import xxhash
 from tokenway.core.errors import DataError
 from tokenway.core.ragged import Array, Ragged
 
-DTYPE_CODES = {"uint16": 8, "int32": 4}
+DTYPE_CODES = {"uint8": 1, "int32": 4, "int64": 5, "float64": 6, "float32": 7, "uint16": 8}
 
 # Magic, version, dtype code, rows, documents plus one. Then int32 lengths, int64 byte starts, int64 document starts.
 _HEADER = struct.Struct("<9sQBQQ")
@@ -44,12 +44,7 @@ class ColumnWriter:
 
     def append(self, rows: Ragged) -> None:
         values = rows.values.astype(self._dtype, copy=False)
-        limits = np.iinfo(self._dtype)
-        if (
-            values is not rows.values
-            and values.size
-            and (rows.values.min() < limits.min or rows.values.max() > limits.max)
-        ):
+        if values is not rows.values and self._dtype.kind != "f" and not np.array_equal(values, rows.values):
             raise OverflowError(f"{self._prefix}: a value does not fit {self._dtype}")
         with Path(f"{self._prefix}.bin").open("ab") as file:
             file.write(values.data)

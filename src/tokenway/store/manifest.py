@@ -5,12 +5,13 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import orjson
 import xxhash
 
 from tokenway.core.errors import DataError
+from tokenway.core.schema import KINDS, Field, Form, Schema
 from tokenway.store.indexed import DTYPE_CODES, FileFacts, damaged
 
 MANIFEST = "tokenway.json"
@@ -42,17 +43,13 @@ class Shard:
 @dataclass(frozen=True)
 class Manifest:
     """Attributes:
-    kind: `text` or `chat`.
-    columns: each field's dtype.
     counts: `records`, `blank_lines`, `rows`, `tokens` and `trained_tokens`.
-    tokenizer: its `name`, `vocab_size`, `fingerprint`, `template_fingerprint` and `folder`.
+    tokenizer: its `name`, `fingerprint`, `template_fingerprint` and `folder`.
     tokenizer_files: the files in that folder.
     sources: each input's `name`, `format` and `size`.
     """
 
-    kind: str
-    columns: dict[str, str]
-    pad_id: int
+    schema: Schema
     counts: dict[str, int]
     options: dict[str, Any]
     tokenizer: dict[str, Any]
@@ -67,7 +64,7 @@ class Manifest:
 
     def fingerprint(self) -> str:
         """Depends on the rows' contents and order, and not on where the store or its sources lie."""
-        names = [f"{column}.{suffix}" for column in self.columns for suffix in ("bin", "idx")]
+        names = [f"{column}.{suffix}" for column in self.schema.fields for suffix in ("bin", "idx")]
         return digest([[shard.files[name].checksum for name in names] for shard in self.shards])
 
     def to_bytes(self) -> bytes:
@@ -96,15 +93,15 @@ class Manifest:
             Shard(**{**shard, "files": _facts(shard["files"]), "stretches": [Stretch(*s) for s in shard["stretches"]]})
             for shard in document["shards"]
         ]
-        manifest = cls(**{**document, "shards": shards, "tokenizer_files": _facts(document["tokenizer_files"])})
-        suffixes = {f"{column}.{suffix}" for column in (*manifest.columns, ROW_FACTS) for suffix in ("bin", "idx")}
+        schema = _schema(document["schema"])
+        document.update(schema=schema, shards=shards, tokenizer_files=_facts(document["tokenizer_files"]))
+        manifest = cls(**document)
+        suffixes = {f"{column}.{suffix}" for column in (*schema.fields, ROW_FACTS) for suffix in ("bin", "idx")}
         checks = {
             "file names": all(map(_FILE_NAME.fullmatch, [*manifest.files(), manifest.tokenizer["folder"]])),
-            "columns": "input_ids" in manifest.columns and set(manifest.columns.values()) <= DTYPE_CODES.keys(),
             "shards": all(type(s.rows) is int and 0 < s.rows < 2**30 and s.files.keys() == suffixes for s in shards),
             "row counts": sum(shard.rows for shard in shards) == manifest.counts["rows"],
             "sources": all(0 <= part.source < len(manifest.sources) for shard in shards for part in shard.stretches),
-            "pad id": type(manifest.pad_id) is int,
         }
         if failed := [name for name, passed in checks.items() if not passed]:
             raise ValueError(f"wrong {failed[0]}")
@@ -113,6 +110,22 @@ class Manifest:
 
 def digest(value: Any) -> str:
     return xxhash.xxh3_64_hexdigest(orjson.dumps(value, default=list))
+
+
+def _schema(document: dict[str, Any]) -> Schema:
+    fields = {name: Field(*field) for name, field in document["fields"].items()}
+    classes = None if document["classes"] is None else tuple(map(str, document["classes"]))
+    document.update(fields=fields, special_ids=tuple(document["special_ids"]), classes=classes)
+    schema = Schema(**document)
+    own = {name: field.form for name, field in fields.items() if not field.is_extra}
+    numbers = (schema.pad_id, schema.eos_id, schema.mask_id, schema.vocab_size, *schema.special_ids)
+    if not (
+        own in (KINDS[schema.kind], KINDS[schema.kind] | {"token_type_ids": "sequence"})
+        and all(field.dtype in DTYPE_CODES and field.form in get_args(Form) for field in fields.values())
+        and all(number is None or (type(number) is int and 0 <= number < 2**31) for number in numbers)
+    ):
+        raise ValueError("wrong schema")
+    return schema
 
 
 def _facts(files: dict[str, Any]) -> dict[str, FileFacts]:

@@ -28,15 +28,15 @@ class Source(NamedTuple):
 
 
 class Store:
-    """Tokenized rows on disk. `store[i]` is a dict of int64 arrays. Shards are mapped when they are first read.
+    """Tokenized rows on disk. `store[i]` is a dict of arrays. Shards are mapped when they are first read.
 
     It pickles by path, so it can be handed to other processes.
     """
 
     def __init__(self, path: Path, manifest: Manifest) -> None:
-        self.path, self.manifest = path, manifest
+        self.path, self.manifest, self.schema = path, manifest, manifest.schema
         self._first_rows = np.cumsum([0, *(shard.rows for shard in manifest.shards)])
-        self._dtypes = {**manifest.columns, ROW_FACTS: "int32"}
+        self._dtypes = {name: field.dtype for name, field in self.schema.fields.items()} | {ROW_FACTS: "int32"}
         self._columns: dict[tuple[str, int], Column] = {}
         # What the kernels need of each mapped column; a row of zeros is one not mapped yet.
         self._tables = {name: np.zeros((len(manifest.shards), 4), np.int64) for name in self._dtypes}
@@ -65,8 +65,8 @@ class Store:
         return cls(folder, manifest)
 
     @property
-    def pad_id(self) -> int:
-        return self.manifest.pad_id
+    def pad_id(self) -> int | None:
+        return self.schema.pad_id
 
     @property
     def tokenizer_path(self) -> Path:
@@ -82,7 +82,7 @@ class Store:
 
     def __getitem__(self, index: int) -> dict[str, Array]:
         shard, row = self._find(index)
-        return {name: self._column(name, shard)[row].astype(np.int64) for name in self.manifest.columns}
+        return {name: field.value(self._column(name, shard)[row]) for name, field in self.schema.fields.items()}
 
     def __iter__(self) -> Iterator[dict[str, Array]]:
         return map(self.__getitem__, range(len(self)))
@@ -97,13 +97,16 @@ class Store:
             row -= stretch.rows
         raise damaged(self.path / MANIFEST, f"row {index} has no source")
 
+    def lengths(self, field: str) -> Array:
+        return np.concatenate([self._column(field, shard).lengths for shard in range(len(self.manifest.shards))])
+
     def locate(self, indices: Array) -> dict[str, Spans]:
         from tokenway.store.locate import locate_rows  # Only batching pays for importing Numba.
 
         shards, rows = self._find_all(indices)
         fields = {}
-        for name, dtype in self.manifest.columns.items():
-            spans = fields[name] = Spans(np.empty_like(rows), np.empty_like(rows), np.dtype(dtype), self)
+        for name, field in self.schema.fields.items():
+            spans = fields[name] = Spans(np.empty_like(rows), np.empty_like(rows), np.dtype(field.dtype), self)
             table = self._table(name, shards)
             bad = locate_rows(table, shards, rows, spans.dtype.itemsize, spans.addresses, spans.lengths)
             if bad >= 0:
@@ -160,7 +163,7 @@ class Store:
 
     def __repr__(self) -> str:
         tokens = self.manifest.counts["tokens"]
-        return f"Store({str(self.path)!r}, {len(self):,} {self.manifest.kind} rows, {tokens:,} tokens)"
+        return f"Store({str(self.path)!r}, {len(self):,} {self.schema.kind} rows, {tokens:,} tokens)"
 
 
 def _reopen(path: Path, fingerprint: str) -> Store:

@@ -14,7 +14,7 @@ import numpy as np
 
 from tokenway.core.errors import DataError
 from tokenway.core.ragged import Array, Ragged
-from tokenway.core.rows import count_trained
+from tokenway.core.schema import Schema
 from tokenway.store.indexed import ColumnWriter, FileFacts, write_file
 from tokenway.store.manifest import MANIFEST, ROW_FACTS, Manifest, Shard, digest
 
@@ -23,19 +23,22 @@ _OUR_NAMES = re.compile(r"\d{5,}-[0-9a-f]{12}\.\w+\.(bin|idx)|tokenizer-[0-9a-f]
 
 
 class ShardWriter:
-    def __init__(self, folder: Path, number: int, columns: Mapping[str, str]) -> None:
+    def __init__(self, folder: Path, number: int, schema: Schema) -> None:
+        self._schema = schema
         self._stem = folder / f"{number:05d}"
-        self._columns = {name: ColumnWriter(Path(f"{self._stem}.{name}"), dtype) for name, dtype in columns.items()}
+        self._columns = {
+            name: ColumnWriter(Path(f"{self._stem}.{name}"), field.dtype) for name, field in schema.fields.items()
+        }
         self._facts: list[Array] = []
         self.rows = self.tokens = self.trained_tokens = 0
 
     def append(self, fields: Mapping[str, Ragged], lines: Array) -> None:
-        trained = count_trained(fields)
+        trained = self._schema.count_trained(fields)
         for name, column in self._columns.items():
             column.append(fields[name])
         self._facts.append(np.column_stack([lines, trained]).ravel())
         self.rows += len(lines)
-        self.tokens += len(fields["input_ids"].values)
+        self.tokens += sum(len(fields[names[0]].values) for names in self._schema.sequences)
         self.trained_tokens += int(trained.sum())
 
     def close(self) -> Shard:

@@ -133,6 +133,15 @@ class Tokenizer:
         """Changes whenever the ids of some text could."""
         return xxhash.xxh3_128_hexdigest(orjson.dumps([self.definition.pipeline, self.definition.named_tokens]))
 
+    @property
+    def token_facts(self) -> dict[str, Any]:
+        """What a `Schema` records of the tokenizer."""
+        model, specials = self.definition.pipeline["model"], self.exact.special_ids
+        unknown = {specials.get(model.get("unk_token")), model.get("unk_id")} - {self.eos_id}
+        mask_id = self._named_id("mask_token") or specials.get("[MASK]", specials.get("<mask>"))
+        facts = {"pad_id": self.pad_id, "eos_id": self.eos_id, "mask_id": mask_id, "vocab_size": self.vocab_size}
+        return facts | {"special_ids": tuple(sorted(set(specials.values()) - unknown))}
+
     def without_fast_engine(self) -> Tokenizer:
         """A twin that sends every text to `tokenizers`, to check this one against."""
         twin = object.__new__(Tokenizer)

@@ -1,0 +1,18 @@
+"""The kernel that copies located rows into one array."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from tokenway.core.jit import kernel, pointer
+from tokenway.core.ragged import Array
+
+
+@kernel
+def copy_runs(addresses: Array, sizes: Array, out: Array) -> None:
+    done = 0
+    for run in range(len(sizes)):
+        source, target = pointer(addresses[run], np.uint8), out[done : done + sizes[run]]
+        for i in range(len(target)):
+            target[i] = source[i]
+        done += sizes[run]
