@@ -39,6 +39,7 @@ def write_store(folder, rows, schema, rows_per_shard=7):
         tokens = sum(shard.tokens for shard in shards)
         counts = {
             "records": len(rows),
+            "rejected": 0,
             "blank_lines": 0,
             "rows": len(rows),
             "tokens": tokens,

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from tokenway.jobs.generate import generate as generate
     from tokenway.jobs.prepare import prepare as prepare
     from tokenway.jobs.prompts import encode_prompts as encode_prompts
+    from tokenway.jobs.stats import stats as stats
+    from tokenway.jobs.verify import verify as verify
     from tokenway.sampling.backends import Sampled as Sampled
     from tokenway.sampling.draft import verify_draft as verify_draft
     from tokenway.sampling.functions import process_logits as process_logits
@@ -49,6 +51,8 @@ _MODULES = {
     "prepare": "jobs.prepare",
     "process_logits": "sampling.functions",
     "sample": "sampling.functions",
+    "stats": "jobs.stats",
+    "verify": "jobs.verify",
     "verify_draft": "sampling.draft",
 }
 __all__ = list(_MODULES)

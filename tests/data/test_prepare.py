@@ -95,7 +95,7 @@ def test_the_real_text_files(tmp_path, gpt2, shared):
     [
         ("a.jsonl", b'{"text": "a"}\n\n{"text": "b\n', "a.jsonl:3: this line is not valid JSON"),
         ("a.jsonl", b'{"text": "%s"}\n' % (b"a" * 99) * 9000 + b"oops\n", "a.jsonl:9001: this line is not valid JSON"),
-        ("a.jsonl", b'{"text": "a"}\n{"text": [5]}\n', "a.jsonl:2: 'text' is [5]"),
+        ("a.jsonl", b'{"text": "a"}\n{"text": [5]}\n', "a.jsonl:2: the text is [5]"),
         ("a.jsonl", b'{"body": "a", "more": "b"}\n', "its fields are ['body', 'more']"),
         ("a.json", b'[\n{"text": "a"},\n{"text": }]', "a.json:3: this is not valid JSON"),
         ("a.txt", b"ok\ncaf\xe9\n", "a.txt:2: the file is not UTF-8"),

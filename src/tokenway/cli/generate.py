@@ -11,7 +11,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import tokenway
-from tokenway.cli.options import ChatTemplate, TemplateOptions, parse_object, read_template
+from tokenway.cli.options import ChatTemplate, TemplateOptions, parse_object
 from tokenway.cli.terminal import visible
 
 
@@ -57,7 +57,7 @@ def generate(
     changes: dict[str, Any] = parse_object("--params", params) or {}
     changes |= {name: value for name, value in flags.items() if value is not None}
     tokenway.SamplingParams(**changes)  # A mistake shouldn't wait for the model to load.
-    tokenizer = tokenway.Tokenizer.load(model, read_template(chat_template))
+    tokenizer = tokenway.Tokenizer.load(model, chat_template)
     loaded = load_model(model)
     count = len(prompts) * n
 

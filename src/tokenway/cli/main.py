@@ -12,11 +12,13 @@ import tokenway
 from tokenway.cli.generate import generate
 from tokenway.cli.prepare import prepare
 from tokenway.cli.show import show
+from tokenway.cli.stats import stats
 from tokenway.cli.terminal import visible
+from tokenway.cli.verify import verify
 from tokenway.core.errors import DataError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (prepare, show, generate):
+for command in (prepare, show, stats, verify, generate):
     app.command()(command)
 
 

@@ -4,50 +4,95 @@ from __future__ import annotations
 
 import os
 import time
-from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 import tokenway
-from tokenway.cli.options import ChatTemplate, TemplateOptions, parse_object, read_template
+from tokenway.cli.options import ChatTemplate, TemplateOptions, parse_object
 from tokenway.cli.terminal import plural, visible
+from tokenway.core.errors import DataError
+
+Names = list[str] | None
 
 
 def prepare(
     inputs: Annotated[list[str], Argument(metavar="INPUT...", help="Files, folders or globs.")],
-    out: Annotated[Path, Option(metavar="DIR", help="The store's folder.")],
+    out: Annotated[str, Option(metavar="DIR", help="The store's folder.")],
     tokenizer: Annotated[str, Option(metavar="NAME", help="A Hugging Face model name, a folder or a tokenizer.json.")],
+    task: Annotated[str | None, Option(help="What the records are for, where their fields don't settle it.")] = None,
+    fields: Annotated[Names, Option("--field", "--fields", metavar="ROLE=NAME", help="As in text=body.")] = None,
+    keep: Annotated[Names, Option(metavar="NAME,...", help="Fields to carry along in each row.")] = None,
+    classes: Annotated[str | None, Option(metavar="NAME,...|STORE", help="The labels' names, or a store's.")] = None,
+    format: Annotated[str | None, Option(help="jsonl, json, parquet, arrow, csv, tsv, text or conll.")] = None,
+    encoding: Annotated[str, Option(help="Of the files.")] = "utf-8",
+    split_by: Annotated[str, Option(help="A text file's documents: line, paragraph or file.")] = "line",
+    separator: Annotated[str | None, Option(help=r"What parts a text file's documents; \n is a line end.")] = None,
+    header: Annotated[Names, Option(metavar="NAME,...", help="The columns of a file with no header.")] = None,
+    quoting: Annotated[bool | None, Option(help="Whether quotes wrap a table's cells, or are text.")] = None,
+    chat: Annotated[bool | None, Option(help="Whether bare prompts and completions get the chat template.")] = None,
     chat_template: ChatTemplate = None,
     template_options: TemplateOptions = None,
+    train_on: Annotated[str, Option(help="assistant, last or all.")] = "assistant",
+    history: Annotated[str, Option(help="as-served, or as-rendered for one row a chat.")] = "as-served",
     eos_token: Annotated[str | None, Option(help="The end token, in place of the tokenizer's.")] = None,
-    text_field: Annotated[str | None, Option(help="The field that holds the text.")] = None,
-    messages_field: Annotated[str | None, Option(help="The field that holds the messages.")] = None,
-    workers: Annotated[int | None, Option(help="Processes; by default one for each core.")] = None,
-    fast: Annotated[bool, Option(help="Use gigatoken where it gives the ids of tokenizers.")] = True,
+    max_length: Annotated[int | None, Option(help="The most tokens in a row.")] = None,
+    overflow: Annotated[str, Option(help="For a longer row: error, drop, truncate, cut or split.")] = "error",
+    on_error: Annotated[str, Option(help="error, or skip to write bad records to a rejects file.")] = "error",
+    append: Annotated[bool, Option("--append", help="Add the inputs that the store does not hold yet.")] = False,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace a store, once the new one is complete.")] = False,
+    workers: Annotated[int | None, Option(help="Processes; by default one for each core.")] = None,
+    ray: Annotated[str | None, Option(metavar="ADDRESS", help="Run on this Ray cluster.")] = None,
+    fast: Annotated[bool, Option(help="Use the fast paths, which give the same rows.")] = True,
     progress: Annotated[bool, Option(help="Show a bar on a terminal.")] = True,
 ) -> None:
-    """Tokenize texts or chats into a store."""
-    start = time.perf_counter()
+    """Tokenize a dataset into a store. After a stop, the same command carries on."""
+    options: dict[str, Any] = dict(locals())
+    start = time.time()
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its idle threads spin on the cores that the workers need.
-    store = tokenway.prepare(
-        inputs,
-        out,
-        tokenizer,
-        chat_template=read_template(chat_template),
+    options.update(
+        fields=dict(map(_role_and_name, _listed(fields))),
+        keep=_listed(keep),
+        header=_listed(header),
+        classes=_listed([classes]) if classes and "," in classes else classes,
+        separator=separator and separator.replace(r"\n", "\n"),
         template_options=parse_object("--template-options", template_options),
-        eos_token=eos_token,
-        text_field=text_field,
-        messages_field=messages_field,
-        workers=workers,
-        fast=fast,
-        overwrite=overwrite,
-        progress=progress,
     )
-    counts, sources = store.manifest.counts, store.manifest.sources
+    store = tokenway.prepare(**options)
+    is_new = (store.path / "tokenway.json").stat().st_mtime >= start - 0.02
+    outcome = f"written in {time.time() - start:.1f} s" if is_new else "already up to date"
+    print(visible("\n".join(_summary(store, f"{out}: {outcome}."))))
+
+
+def _listed(values: Names) -> list[str]:
+    return [name.strip() for value in values or () for name in value.split(",")]
+
+
+def _role_and_name(text: str) -> tuple[str, str]:
+    role, _, name = text.partition("=")
+    if not name:
+        raise DataError(f"--field is {text!r}", "Write ROLE=NAME, as in --field text=body.")
+    return role.strip(), name.strip()
+
+
+def _summary(store: tokenway.Store, last_line: str) -> list[str]:
+    manifest, counts, found = store.manifest, store.manifest.counts, store.manifest.recognised
+    used = ", ".join(role if role == name else f"{role} from {name!r}" for role, name in found["fields"].items())
+    kind = "prompts" if found["task"] == "prompts" else store.schema.kind
+    lines = [f"Recognised {kind} records: {used}."]
+    if found["ignored"]:
+        lines[0] += f" Not used: {', '.join(found['ignored'])}."
+    if found["task"] in ("chat", "kto", "preference", "prompts") and not found["templated"]:
+        lines.append("These are bare strings, so no chat template was applied; --chat applies it.")
+    if store.classes:
+        lines.append(
+            f"{len(store.classes):,} classes: {', '.join(store.classes[:8])}{', ...' * (len(store.classes) > 8)}"
+        )
     skipped = f", and skipped {plural(counts['blank_lines'], 'blank line')}" if counts["blank_lines"] else ""
-    records = plural(counts["records"], f"{store.schema.kind} record")
-    print(f"Read {records} from {plural(len(sources), 'file')}{skipped}.")
-    print(f"Wrote {plural(counts['rows'], 'row')} to {visible(str(out))} in {time.perf_counter() - start:.1f} s.")
-    print(f"{plural(counts['tokens'], 'token')}, {counts['trained_tokens'] / counts['tokens']:.0%} of them trained.")
+    lines.append(f"Read {plural(counts['records'], 'record')} from {plural(len(manifest.sources), 'file')}{skipped}.")
+    lines += [f"  {count:,} × {remark}" for remark, count in manifest.notes.items()]
+    if rejects := manifest.report("rejects"):
+        lines.append(f"Rejected {plural(counts['rejected'], 'record')}: see {store.path / rejects}")
+    has_token_labels = store.schema.kind in ("chat", "kto", "preference", "prefix_lm")
+    share = f", {counts['trained_tokens'] / counts['tokens']:.0%} of them trained" if has_token_labels else ""
+    return [*lines, f"Wrote {plural(counts['rows'], 'row')} of {plural(counts['tokens'], 'token')}{share}.", last_line]

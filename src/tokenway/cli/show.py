@@ -8,7 +8,8 @@ import typer
 from typer import Argument, Option
 
 import tokenway
-from tokenway.cli.terminal import plural, visible
+from tokenway.cli.options import StorePath
+from tokenway.cli.terminal import visible
 from tokenway.core.errors import DataError
 
 _OPEN, _CLOSE = "⟦", "⟧"
@@ -16,30 +17,31 @@ _ESCAPED_MARKS = {ord(mark): ascii(mark)[1:-1] for mark in (_OPEN, _CLOSE)}
 
 
 def show(
-    store: Annotated[str, Argument(metavar="STORE", help="The store's folder.")],
+    store: StorePath,
     rows: Annotated[list[int] | None, Argument(metavar="[ROW...]", help="From 0; by default the first three.")] = None,
     tokens: Annotated[bool, Option("--tokens", help="List each token with its id and label.")] = False,
 ) -> None:
-    """Print rows as the model sees them, with the trained tokens in ⟦brackets⟧."""
-    from tokenway.jobs.views import runs_of, tokens_of
-    from tokenway.sources.inputs import place
+    """Print rows, with the trained tokens in ⟦brackets⟧."""
+    from tokenway.jobs.views import runs_of, tokenizer_of, view_of
 
     opened = tokenway.Store.open(store)
     for index in rows or ():
         if not -len(opened) <= index < len(opened):
             raise DataError(f"there is no row {index}", f"Give a row from 0 to {len(opened) - 1}.", store)
-    tokenizer = tokenway.Tokenizer.load(opened.tokenizer_path)
+    tokenizer = tokenizer_of(opened)
     for index in rows or range(min(len(opened), 3)):
-        row = opened[index]
-        trained = opened.trained_tokens(index)
-        size = f"{plural(len(row['input_ids']), 'token')}, {trained:,} trained"
-        head = f"row {index} · {place(*opened.source(index))} · {size}"
-        typer.secho(visible(head), bold=True)
-        if tokens:
-            for position, (token, label, text) in enumerate(tokens_of(row, tokenizer)):
-                typer.echo(visible(f"{position:>6} {token:>7} {label:>7}  {text!r}"))
-        else:
-            typer.echo("".join(_marked(*run) for run in runs_of(row, tokenizer)))
+        view = view_of(opened, index, tokenizer)
+        typer.secho(visible(view.title), bold=True)
+        for name, sequence in view.sequences.items():
+            if name:
+                typer.secho(f"{name}:", bold=True)
+            if tokens:
+                for position, token in enumerate(sequence):
+                    typer.echo(visible(f"{position:>6} {token.id:>7} {token.label or '-':>7}  {token.text!r}"))
+            else:
+                typer.echo("".join(_marked(*run) for run in runs_of(sequence, opened.schema.kind)))
+        for name, text in view.facts:
+            typer.echo(visible(f"{name}: {text}"))
         typer.echo()
 
 

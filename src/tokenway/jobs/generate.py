@@ -15,6 +15,7 @@ from tokenway.jobs.prompts import encode_prompts
 from tokenway.sampling.params import SamplingParams, per_row
 from tokenway.text.detokenizer import Detokenizer, checked_stops
 from tokenway.text.tokenizer import Tokenizer
+from tokenway.text.traits import Traits
 
 
 @dataclass
@@ -67,7 +68,7 @@ def generate(
     side = "right" if is_seq2seq else "left"
     batch = encode_prompts(prompts, tokenizer, side, chat=chat, tools=tools, template_options=template_options)
     room = _room(model, batch, max_new_tokens).repeat(n)
-    ends = stop_ids(model.generation_config) + ([] if tokenizer.eos_id is None else [tokenizer.eos_id])
+    ends = [*stop_ids(model.generation_config), *_tokenizer_stops(tokenizer)]
     given = per_row(params_from_config(model.generation_config) if params is None else params, len(batch.lengths))
     completed = {row: row.replace(stop_token_ids=sorted({*row.stop_token_ids, *ends})) for row in set(given)}
     row_params = [completed[row] for row in given for _ in range(n)]
@@ -117,6 +118,13 @@ def load_model(name: str | os.PathLike[str]) -> Any:
         cause = f"transformers can't load it as a language model: {str(error).splitlines()[0]}"
         raise DataError(cause, "Give a Hugging Face model name, or a model's folder.", f"model {name}") from None
     return model.to(device)
+
+
+def _tokenizer_stops(tokenizer: Tokenizer) -> list[int]:
+    """Its end token, and the one with which its chat template closes an answer."""
+    if "default" in tokenizer.definition.templates:
+        return [tokenizer.exact.backend.token_to_id(stop) for stop in Traits(tokenizer, {}).stops]
+    return [] if tokenizer.eos_id is None else [tokenizer.eos_id]
 
 
 def _room(model: Any, batch: Any, max_new_tokens: int) -> Any:

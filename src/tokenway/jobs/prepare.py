@@ -3,30 +3,21 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
-import itertools
+import errno
 import os
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tokenway.core.errors import DataError, brief, check_int, strict_options
-from tokenway.jobs.progress import progress_bar
-from tokenway.jobs.shard import ShardJob, ShardResult
-from tokenway.jobs.workers import available_cores, map_in_order
-from tokenway.sources.inputs import Input, find_inputs
-from tokenway.sources.plan import Segment, plan_files, plan_records
-from tokenway.sources.reader import SegmentReader
-from tokenway.sources.shapes import FieldNames, Kind
-from tokenway.store.manifest import Manifest, Shard, Stretch, digest
+from tokenway.core.errors import DataError, brief, check_choice, check_int, strict_options
+from tokenway.core.overflow import RULES
+from tokenway.jobs.encoders import ChatOptions
+from tokenway.jobs.preparation import Preparation, Request
+from tokenway.jobs.workers import available_cores, local_workers
+from tokenway.sources.options import ReadOptions
 from tokenway.store.store import Store
-from tokenway.store.writer import Staging, staging
+from tokenway.store.writer import staging
 from tokenway.text.tokenizer import Tokenizer
-
-_COUNTS = ("records", "blank_lines", "rows", "tokens", "trained_tokens")
-
-Plan = Iterator[list[Segment]]
 
 
 @strict_options
@@ -35,114 +26,127 @@ def prepare(
     out: str | os.PathLike[str],
     tokenizer: Any,
     *,
-    chat_template: str | None = None,
+    task: str | None = None,
+    fields: Mapping[str, str] | None = None,
+    keep: str | Sequence[str] = (),
+    classes: Any = None,
+    format: str | None = None,
+    encoding: str = "utf-8",
+    split_by: str = "line",
+    separator: str | None = None,
+    header: Sequence[str] = (),
+    quoting: bool | None = None,
+    chat: bool | None = None,
+    chat_template: str | os.PathLike[str] | None = None,
     template_options: Mapping[str, Any] | None = None,
+    train_on: str = "assistant",
+    history: str = "as-served",
     eos_token: str | None = None,
-    text_field: str | None = None,
-    messages_field: str | None = None,
-    workers: int | None = None,
-    fast: bool = True,
+    max_length: int | None = None,
+    overflow: str = "error",
+    on_error: str = "error",
+    append: bool = False,
     overwrite: bool = False,
+    workers: int | None = None,
+    ray: str | None = None,
+    fast: bool = True,
     progress: bool = True,
 ) -> Store:
-    """Tokenize texts or OpenAI-style chats into a store in the folder `out`, and open it.
+    """Tokenize a dataset into a store in the folder `out`, and open it. docs/preparing.md has the shapes and formats.
 
-    The first bad record raises a `DataError` with its file and line, and leaves `out` as it was. The store's bytes
-    don't depend on `workers`.
+    The same call carries on after a stop, and does nothing on a finished store; another call is refused. The store's
+    bytes don't depend on `workers` or `ray`.
 
     Args:
-        inputs: a path, a glob or a folder; a list of those; or an iterable of dicts.
+        inputs: a path, a glob or a folder; a list of those; a `datasets.Dataset`; or an iterable of dicts.
         tokenizer: a `Tokenizer`, or anything that `Tokenizer.load` takes.
+        task: where the fields' names don't settle it: a kind of row, or `prompts`.
+        fields: the field that has a role, such as `{"answer": "extra_info.answer"}`.
+        keep: fields to carry along in each row.
+        classes: the labels' names in order, or a store (or its path) whose classes to reuse.
+        format, encoding: of the files, where the name doesn't show it or it is not UTF-8.
+        split_by, separator: a text file's documents are each `line`, `paragraph` or `file`, or lie between separators.
+        header: the columns' names, for a CSV, TSV or CoNLL file that has none.
+        quoting: whether quotes wrap a CSV or TSV file's cells, or are text.
+        chat: whether a prompt and a completion that are strings go through the chat template.
         chat_template, eos_token: as in `Tokenizer.load`.
-        template_options: variables for the chat template, such as `{"enable_thinking": False}`.
-        text_field, messages_field: the field to use, where it is not `text` or `messages`.
-        workers: processes; by default one for each core.
-        fast: False sends every text to the `tokenizers` library.
+        template_options, train_on, history: as in `encode_chat`.
+        max_length, overflow: a longer row is an `error`, or meets the rule `drop`, `truncate`, `cut` or `split`.
+        on_error: `skip` writes each bad record to the store's rejects file, and goes on.
+        append: add the inputs that the store in `out` does not hold yet.
         overwrite: replace a store in `out`, once the new one is complete.
+        workers: processes; by default one for each core.
+        ray: the address of a Ray cluster to run on, whose nodes all see the inputs and `out`.
+        fast: False uses only the plain definitions: the `tokenizers` library, and a rendering for each answer.
         progress: show a bar, if stderr is a terminal.
     """
-    workers = available_cores() if workers is None else check_int("workers", workers, 1)
-    names = FieldNames(text_field, messages_field)
-    template_options = dict(template_options or {})
-    sources, plan = _plan(inputs, names)
-    kind, plan = _first_kind(plan, names, sources)
-    tokenizer = Tokenizer.load(tokenizer, chat_template, eos_token=eos_token)
-    if chat_template is not None and kind == "text":
-        raise DataError("chat_template is given, but the input is plain text", "Leave it out.")
-
+    check_choice("overflow", overflow, RULES)
+    check_choice("on_error", on_error, ("error", "skip"))
+    if append and overwrite:
+        raise DataError("both append and overwrite are given", "Give one.")
+    if max_length is None and overflow != "error":
+        raise DataError(f"overflow is {overflow!r}, but there is no limit", "Give max_length (--max-length).")
+    reading = ReadOptions(
+        format=format,
+        encoding=encoding,
+        split_by=split_by,
+        separator=separator,
+        header=_names("header", header),
+        quoting=quoting,
+        task=task,
+        fields=_mapping("fields", fields),
+        keep=_names("keep", keep),
+        chat=True if chat is None and chat_template is not None else chat,
+    )
+    request = Request(
+        reading=reading,
+        chats=ChatOptions(_mapping("template_options", template_options), train_on, history),
+        classes=_classes(classes),
+        max_length=None if max_length is None else check_int("max_length", max_length, 1),
+        overflow=overflow,
+        on_error=on_error,
+    )
     folder = Path(out).expanduser()
-    with staging(folder, overwrite=overwrite) as stage:
-        job = ShardJob(
-            stage.folder, kind, tokenizer if fast else tokenizer.without_fast_engine(), names, template_options
+    preparation = Preparation(inputs, folder, request, is_fast=fast, shows_progress=progress)
+    loaded = Tokenizer.load(tokenizer, chat_template, eos_token=eos_token)
+    if ray is None:
+        pool = contextlib.nullcontext(
+            local_workers(available_cores() if workers is None else check_int("workers", workers, 1))
         )
-        with contextlib.closing(map_in_order(job, enumerate(plan), workers)) as results:
-            shards, counts = _collect(results, sources, stage, progress)
-        tokenizer_folder, tokenizer_files = stage.write_tokenizer(tokenizer.files)
-        manifest = Manifest(
-            schema=job.encoder.schema,
-            counts={name: counts[name] for name in _COUNTS},
-            options={"text_field": text_field, "messages_field": messages_field, "template_options": template_options},
-            tokenizer={
-                "name": tokenizer.name,
-                "fingerprint": tokenizer.fingerprint,
-                "template_fingerprint": digest(tokenizer.definition.templates) if kind == "chat" else None,
-                "folder": tokenizer_folder,
-            },
-            tokenizer_files=tokenizer_files,
-            sources=[dataclasses.asdict(source) for source in sources],
-            shards=shards,
-        )
-        stage.publish(manifest)
+    else:
+        from tokenway.jobs.cluster import ray_workers
+
+        pool = ray_workers(ray, workers)  # type: ignore[assignment]
+    try:
+        with pool as mapper, staging(folder, overwrite=True) as stage:
+            preparation.run(loaded, stage, mapper, append=append, overwrite=overwrite)
+    except OSError as error:
+        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        remedy = f"{'Free some space' if is_full else 'Put that right'}, and run the same command to carry on."
+        raise DataError(error.strerror or str(error), remedy, str(error.filename or folder)) from error
     return Store.open(folder)
 
 
-def _plan(inputs: Any, names: FieldNames) -> tuple[list[Input], Plan]:
-    if isinstance(inputs, str | os.PathLike):
-        inputs = [inputs]
-    if isinstance(inputs, Mapping) or not isinstance(inputs, Iterable):
-        raise DataError(f"inputs is {brief(inputs)}", "Give paths, or an iterable of dicts (of a dataset, one split).")
-    rest = iter(inputs)
-    first = list(itertools.islice(rest, 1))
-    if first and isinstance(first[0], str | os.PathLike):
-        files = find_inputs(itertools.chain(first, rest))
-        return files, plan_files(files, names)
-    source = Input("inputs", "records", 0)
-    return [source], plan_records(source, itertools.chain(first, rest), names)
+def _names(option: str, value: Any) -> tuple[str, ...]:
+    names = [value] if isinstance(value, str) else list(value) if isinstance(value, Iterable) else [value]
+    if not all(isinstance(name, str) for name in names):
+        raise DataError(f"{option} is {brief(value)}", "Give a list of names.")
+    return tuple(names)
 
 
-def _first_kind(plan: Plan, names: FieldNames, sources: list[Input]) -> tuple[Kind, Plan]:
-    """The kind of the first record, and the plan from its start again."""
-    seen = []
-    for segments in plan:
-        seen.append(segments)
-        for segment in segments:
-            for records in SegmentReader(segment, names):
-                return records.kind, itertools.chain(seen, plan)
-    raise DataError(
-        "there is no record", "Give input that holds texts or chats.", ", ".join(s.name for s in sources[:3])
-    )
+def _mapping(option: str, value: Any) -> dict[str, Any]:
+    if not isinstance(value or {}, Mapping):
+        raise DataError(f"{option} is {brief(value)}", "Give a dict.")
+    return dict(value or {})
 
 
-def _collect(
-    results: Iterable[ShardResult], sources: list[Input], stage: Staging, progress: bool
-) -> tuple[list[Shard], Counter[str]]:
-    """Results come in order, so here each range of bytes learns the line at which it began."""
-    shards: list[Shard] = []
-    counts: Counter[str] = Counter()
-    numbers = {source: number for number, source in enumerate(sources)}
-    lines_read = 0
-    with progress_bar(sum(source.size for source in sources) or None, enabled=progress) as advance:
-        for shard, segments, shard_counts in results:
-            counts.update(shard_counts)
-            for segment, rows, lines in segments:
-                line_base = lines_read if segment.is_bytes and segment.start else segment.start
-                lines_read = line_base + lines
-                if shard and rows:
-                    shard.stretches.append(Stretch(numbers[segment.source], rows, line_base))
-            if shard:
-                stage.keep(shard)
-                shards.append(shard)
-            advance(
-                sum(part.segment.size for part in segments), f"{counts['rows']:,} rows, {counts['tokens']:,} tokens"
-            )
-    return shards, counts
+def _classes(classes: Any) -> tuple[str, ...] | None:
+    if isinstance(classes, str | os.PathLike | Store):
+        store = classes if isinstance(classes, Store) else Store.open(classes)
+        if store.schema.kind not in ("classification", "tagging", "spans"):
+            raise DataError(f"this {store.schema.kind} store has no classes", "Give a labelled one.", str(store.path))
+        return store.schema.classes or ()
+    names = None if classes is None else _names("classes", classes)
+    if names is not None and (not names or len(set(names)) < len(names)):
+        raise DataError(f"classes is {brief(classes)}", "Give each name once.")
+    return names

@@ -12,7 +12,7 @@ from tokenway.batching.collate import collate
 from tokenway.core.batch import Batch
 from tokenway.core.errors import DataError, RowError, brief, check_choice, check_int, import_extra, strict_options
 from tokenway.core.ragged import Array, Ragged
-from tokenway.text.chat import ChatEncoder
+from tokenway.text.chat import ChatSplitter
 from tokenway.text.tokenizer import Tokenizer
 
 
@@ -89,7 +89,7 @@ def _encode(
             if isinstance(prompt, str):
                 texts[rendered][index] = prompt
             elif isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
-                chats = chats or ChatEncoder(tokenizer, options)
+                chats = chats or ChatSplitter(tokenizer, options)
                 texts[True][index] = chats.render_prompt(prompt, tools)
             else:
                 rows[index] = _checked_ids(prompt, tokenizer)

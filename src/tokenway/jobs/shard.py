@@ -2,69 +2,158 @@
 
 from __future__ import annotations
 
+import json
+import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from tokenway.core.errors import DataError, RowError
-from tokenway.jobs.rows import CheckedEncoder
-from tokenway.sources.plan import Segment
-from tokenway.sources.reader import SegmentReader
-from tokenway.sources.shapes import FieldNames, Kind
+from tokenway.core.overflow import fit
+from tokenway.jobs.cross_check import CrossCheck, MismatchError
+from tokenway.jobs.encoders import RowEncoder, Rows
+from tokenway.jobs.recipe import Recipe, around_errors
+from tokenway.sources.labels import extra_column
+from tokenway.sources.reader import Records, Segment, SegmentReader
+from tokenway.sources.records import Converter
+from tokenway.sources.shapes import lookup
+from tokenway.sources.streams import Bad
 from tokenway.store.manifest import Shard
 from tokenway.store.writer import ShardWriter
 from tokenway.text.tokenizer import Tokenizer
 
+_DONE_TO_ROW = {"truncate": "truncated", "cut": "cut", "split": "split"}
 
-class SegmentResult(NamedTuple):
-    segment: Segment
+
+class Part(NamedTuple):
+    """What came of one segment. Lines count from its start.
+
+    Attributes:
+        notes: a line and a remark.
+        rejects: a line, the reason and the record.
+    """
+
+    checksum: str
     rows: int
     lines_read: int
+    notes: list[tuple[int, str]]
+    rejects: list[tuple[int, str, Any]]
 
 
 class ShardResult(NamedTuple):
-    """`shard` is None where the segments held no record."""
+    """`shard` is None where the segments gave no row."""
 
     shard: Shard | None
-    segments: list[SegmentResult]
-    counts: Counter[str]
+    parts: list[Part]
+    counts: dict[str, int]
+
+    def to_json(self) -> str:
+        return json.dumps([self.shard and vars(self.shard), self.parts, self.counts], default=str)
+
+    @classmethod
+    def from_json(cls, text: str) -> ShardResult:
+        shard, parts, counts = json.loads(text)
+        return cls(shard and Shard.parse(shard), [Part(*part) for part in parts], counts)
+
+
+class ShardTask(NamedTuple):
+    """`earlier` is what a stopped run made of this shard."""
+
+    number: int
+    segments: Sequence[Segment]
+    earlier: ShardResult | None
 
 
 class ShardJob:
-    """Callable with a shard's number and segments, in any process. The bytes depend on nothing else."""
+    """Callable in any process that sees `folder` and the input. The bytes depend on the task and the recipe alone."""
 
-    def __init__(
-        self, folder: Path, kind: Kind, tokenizer: Tokenizer, names: FieldNames, template_options: Mapping[str, Any]
-    ) -> None:
-        self._arguments = (folder, kind, tokenizer, names, template_options)
-        self._folder, self._names = folder, names
-        self.encoder = CheckedEncoder(kind, tokenizer, template_options)
+    def __init__(self, folder: Path, recipe: Recipe, tokenizer: Tokenizer, is_fast: bool) -> None:
+        self._arguments = (folder, recipe, tokenizer, is_fast)
+        self._folder, self._recipe = folder, recipe
+        self._converter = Converter(recipe.reading, recipe.task)
+        encoding = (recipe.task, recipe.schema, tokenizer, recipe.chats)
+        self._encoder = RowEncoder(*encoding, is_plain=not is_fast)
+        has_fast_path = is_fast and (tokenizer.engine is not tokenizer.exact or recipe.chats.has_messages)
+        self._check = CrossCheck(RowEncoder(*encoding, is_plain=True)) if has_fast_path else None
 
-    def __call__(self, numbered: tuple[int, Sequence[Segment]]) -> ShardResult:
-        number, segments = numbered
-        writer = ShardWriter(self._folder, number, self.encoder.schema)
+    def __call__(self, task: ShardTask) -> tuple[ShardResult, bool]:
+        """The result, and whether it is the earlier one, which holds if the input is unchanged."""
+        if task.earlier is not None:
+            checksums = [SegmentReader(segment, self._recipe.reading).checksum() for segment in task.segments]
+            if checksums == [part.checksum for part in task.earlier.parts]:
+                return task.earlier, True
+        writer = ShardWriter(self._folder, task.number, self._recipe.schema)
         counts: Counter[str] = Counter()
-        results = [self._write_segment(segment, writer, counts) for segment in segments]
+        parts = [self._write_segment(segment, writer, counts) for segment in task.segments]
         counts.update(rows=writer.rows, tokens=writer.tokens, trained_tokens=writer.trained_tokens)
-        return ShardResult(writer.close() if writer.rows else None, results, counts)
+        return ShardResult(writer.close() if writer.rows else None, parts, dict(counts)), False
 
-    def _write_segment(self, segment: Segment, writer: ShardWriter, counts: Counter[str]) -> SegmentResult:
-        reader = SegmentReader(segment, self._names)
-        rows_before = writer.rows
-        for records in reader:
+    def _write_segment(self, segment: Segment, writer: ShardWriter, counts: Counter[str]) -> Part:
+        reader, rows_before = SegmentReader(segment, self._recipe.reading), writer.rows
+        notes: list[tuple[int, str]] = []
+        rejects: list[tuple[int, str, Any]] = []
+
+        def reject(error: DataError, line: int, record: Any) -> None:
+            if not self._recipe.skips_errors:
+                raise reader.placed(error, line) from None
+            rejects.append((line, str(error), record.text if isinstance(record, Bad) else record))
+
+        def encode(records: Records) -> tuple[Records, Rows]:
             try:
-                if records.kind != self.encoder.kind:
-                    cause = f"this is a {records.kind} record, but the first was a {self.encoder.kind} record"
-                    raise RowError(0, DataError(cause, "Prepare texts and chats as separate stores."))
-                rows = self.encoder.encode(records.values)
-            except RowError as error:
-                raise reader.placed(error.error, int(records.numbers[error.index])) from None
-            writer.append(rows.fields, records.numbers[rows.record_of_row])
-            counts["records"] += len(records.values)
-        counts["blank_lines"] += reader.blank_lines
-        without_records = Segment(segment.source, segment.start, segment.end, segment.size)
-        return SegmentResult(without_records, writer.rows - rows_before, reader.lines_read)
+                return records, self._encode(records)
+            except MismatchError as error:
+                raise reader.placed(error, int(records.numbers[error.index])) from None
+
+        for batch in reader:
+            counts["records"] += len(batch.values)
+            for records, rows in around_errors(batch, encode, reject):
+                writer.append(rows.fields, records.numbers[rows.record_of_row])
+                notes += [
+                    (line, remark) for remark, at in rows.notes.items() for line in records.numbers.take(at).tolist()
+                ]
+                for index in np.flatnonzero(np.bincount(rows.record_of_row, minlength=len(records.values)) == 0):
+                    reason = f"dropped: it does not fit {self._recipe.max_length:,} tokens"
+                    rejects.append((int(records.numbers[index]), reason, records.values[index]))
+        counts.update(blank_lines=reader.blank_lines, rejected=len(rejects))
+        rejects.sort(key=lambda reject: reject[0])
+        return Part(reader.checksum(), writer.rows - rows_before, reader.lines_read, sorted(notes), rejects)
+
+    def _encode(self, records: Records) -> Rows:
+        canonical = self._converter.convert(records)
+        rows = self._encoder.encode(canonical)
+        if self._check:
+            self._check(canonical, rows)
+        fields = dict(rows.fields)
+        for name in self._recipe.reading.keep:
+            values = [lookup(records.values[index], name) for index in rows.record_of_row.tolist()]
+            fields[column_name(name)] = extra_column(values, self._recipe.schema.fields[column_name(name)])
+        return self._fitted(Rows(fields, rows.record_of_row, rows.notes))
+
+    def _fitted(self, rows: Rows) -> Rows:
+        recipe = self._recipe
+        if recipe.max_length is None:
+            return rows
+        try:
+            fields, origins, too_long = fit(rows.fields, recipe.schema, recipe.max_length, recipe.overflow)
+        except RowError as error:
+            raise RowError(int(rows.record_of_row[error.index]), error.error) from None
+        is_kept, notes = np.isin(too_long, origins), dict(rows.notes)
+        notes[f"dropped: over {recipe.max_length:,} tokens"] = rows.record_of_row[too_long[~is_kept]]
+        notes[f"{_DONE_TO_ROW.get(recipe.overflow)}: over {recipe.max_length:,} tokens"] = rows.record_of_row[
+            too_long[is_kept]
+        ]
+        if "spans" in fields:
+            lost = (rows.fields["spans"].lengths[origins] - fields["spans"].lengths) // 3
+            notes["a span was cut off with the end of its text"] = rows.record_of_row[origins].repeat(lost)
+        return Rows(fields, rows.record_of_row[origins], notes)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ShardJob, self._arguments
+
+
+def column_name(field: str) -> str:
+    """A carried field's name in the store, where it is also part of a file's name."""
+    return re.sub(r"\W", "_", field, flags=re.ASCII)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import itertools
 import multiprocessing
 import multiprocessing.connection
@@ -19,12 +20,17 @@ from tokenway.core.errors import DataError
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+Mapper = Callable[[Callable[[Any], Any], Iterable[Any]], Generator[Any]]
 
 _work: Callable[[Any], Any]  # Set in each worker process.
 
 
 def available_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def local_workers(count: int) -> Mapper:
+    return functools.partial(map_in_order, workers=count)
 
 
 def map_in_order(work: Callable[[Item], Result], items: Iterable[Item], workers: int) -> Generator[Result]:
@@ -47,7 +53,10 @@ def map_in_order(work: Callable[[Item], Result], items: Iterable[Item], workers:
         while pending:
             yield pending.popleft().result()
     except BrokenProcessPool:
-        raise DataError("a worker process died, perhaps for lack of memory", "Run again with fewer workers.") from None
+        raise DataError(
+            "a worker process died, perhaps for lack of memory",
+            "Run the same command to carry on, with fewer workers if need be.",
+        ) from None
     finally:
         if pending:
             request_stop.send(None)

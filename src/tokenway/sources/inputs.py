@@ -9,32 +9,35 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 import orjson
 
 from tokenway.core.errors import DataError, brief
+from tokenway.sources.options import FORMATS, ReadOptions
+from tokenway.sources.streams import COMPRESSIONS, not_utf8, open_bytes
 
-Format = Literal["jsonl", "json", "parquet", "text", "records"]
-
-MAX_RECORD_BYTES = 256 << 20
-
-_FORMATS: dict[str, Format] = {
-    ".jsonl": "jsonl",
+_SUFFIXES = {f".{name}": name for name in FORMATS} | {
     ".ndjson": "jsonl",
-    ".json": "json",
-    ".parquet": "parquet",
     ".txt": "text",
+    ".md": "text",
+    ".feather": "arrow",
 }
+_SUFFIXES |= dict.fromkeys((".bio", ".iob", ".bmes"), "conll")
+TABLES = ("parquet", "arrow")
 
 
 @dataclass(frozen=True)
 class Input:
-    """A file, or the caller's own records (whose `size` is 0)."""
+    """A file, or the caller's own records (whose format is `records`). `name` is for people, and `path` is absolute."""
 
     name: str
-    format: Format
-    size: int
+    format: str
+    size: int = 0
+    path: str = ""
+
+    @property
+    def is_compressed(self) -> bool:
+        return Path(self.path).suffix.lower() in COMPRESSIONS
 
     def place(self, number: int) -> str:
         return place(self.name, self.format, number)
@@ -42,25 +45,16 @@ class Input:
 
 def place(name: str, format: str, number: int) -> str:
     """Where a record stands, for a message. `number` counts from 1."""
-    unit = {"parquet": "row", "records": "record"}.get(format)
+    unit = "row" if format in TABLES else "record" if format == "records" else None
     return f"{name}, {unit} {number}" if unit else f"{name}:{number}"
 
 
-def too_large() -> DataError:
-    return DataError(f"this record is over the limit of {MAX_RECORD_BYTES >> 20} MiB", "Split it into several.")
+def find_inputs(names: Iterable[object], options: ReadOptions, out: Path) -> list[Input]:
+    """Files in the order given; a glob's or a folder's in order of name, and never those in `out`."""
+    return [_describe(path, options) for name in names for path in _expand(name, out.resolve())]
 
 
-def not_utf8(byte: int) -> DataError:
-    remedy = "Save the file as UTF-8, for example with: iconv -f ITS_ENCODING -t UTF-8"
-    return DataError(f"the file is not UTF-8 (byte 0x{byte:02x})", remedy)
-
-
-def find_inputs(names: Iterable[object]) -> list[Input]:
-    """Files in the order given; a glob's or a folder's in order of name."""
-    return [_describe(path) for name in names for path in _expand(name)]
-
-
-def _expand(name: object) -> list[Path]:
+def _expand(name: object, out: Path) -> list[Path]:
     if not isinstance(name, str | os.PathLike):
         raise DataError(f"{brief(name)} is not a path", "Give paths alone, or dicts alone.")
     path = Path(name).expanduser()
@@ -68,33 +62,47 @@ def _expand(name: object) -> list[Path]:
         return [path]
     if path.exists() and not path.is_dir():
         raise DataError("this is a pipe or a device", "Save its contents to a file first.", str(name))
-    pattern = os.path.join(glob.escape(str(path)), "**") if path.is_dir() else str(path)  # noqa: PTH118
-    files = sorted(filter(Path.is_file, map(Path, glob.glob(pattern, recursive=True))))  # noqa: PTH207
+    if (path / "dataset_dict.json").is_file():
+        raise DataError("this saved dataset has several splits", "Give the folder of one of them.", str(name))
+    inside = "*.arrow" if (path / "state.json").is_file() else "**"  # The first is a saved `datasets.Dataset`.
+    pattern = f"{glob.escape(str(path))}/{inside}" if path.is_dir() else str(path)
+    found = map(Path, glob.glob(pattern, recursive=True))  # noqa: PTH207
+    files = sorted(file for file in found if file.is_file() and not file.resolve().is_relative_to(out))
     if not files:
         cause = "this folder holds no file" if path.is_dir() else "there is no such file"
         raise DataError(cause, "Check the path.", str(name))
     return files
 
 
-def _describe(path: Path) -> Input:
-    format = _FORMATS.get(path.suffix.lower())
-    if format is None:
-        remedy = f"Give files that end in {', '.join(_FORMATS)}; a glob such as 'data/*.jsonl' picks them out."
-        raise DataError("the name does not show a format that can be read", remedy, str(path))
+def _describe(path: Path, options: ReadOptions) -> Input:
+    name, is_compressed = str(path), path.suffix.lower() in COMPRESSIONS
+    format = options.format or _SUFFIXES.get((Path(path.stem) if is_compressed else path).suffix.lower())
+    if format is None or (is_compressed and format in TABLES):
+        remedy = f"Name it with --format ({', '.join(FORMATS)}), or pick files out with a glob such as 'data/*.jsonl'."
+        raise DataError("the name does not show a format that can be read", remedy, name)
     try:
-        with path.open("rb") as file:
-            head = file.read(1 << 16)
+        with open_bytes(name, name, "utf-8" if format in TABLES else options.encoding) as (stream, _):
+            head = stream.read(1 << 16)
     except OSError as error:
-        raise DataError(f"the file can't be read: {error.strerror}", "Check its permissions.", str(path)) from None
-    return Input(str(path), _json_format(head) if "json" in format else format, path.stat().st_size)
+        raise DataError(f"the file can't be read: {error.strerror}", "Check its permissions.", name) from None
+    if format not in TABLES and b"\0" in head[:4]:  # UTF-16, which can pass for UTF-8.
+        raise not_utf8(0).at(f"{name}:1")
+    return Input(name, _json_format(head) if "json" in format else format, path.stat().st_size, str(path.absolute()))
 
 
-def _json_format(head: bytes) -> Format:
+def _json_format(head: bytes) -> str:
     """JSON Lines is often named .json, and an array .jsonl, so the start of the file decides."""
-    first_line, *rest = re.split(b"[\r\n]", head.removeprefix(codecs.BOM_UTF8).lstrip(), maxsplit=1)
-    if not first_line.startswith(b"[") and not rest:
-        return "jsonl"
-    try:
-        return "jsonl" if isinstance(orjson.loads(first_line), dict) else "json"
-    except orjson.JSONDecodeError:
+    lines = [
+        line for line in re.split(b"[\r\n]", head.removeprefix(codecs.BOM_UTF8).lstrip(), maxsplit=20) if line.strip()
+    ]
+    if lines and lines[0].startswith(b"["):
         return "json"
+    # A broken first line is still JSON Lines if a whole object starts the next.
+    return "jsonl" if len(lines) < 2 or any(_is_object(line) for line in lines[:2] if line[:1] == b"{") else "json"
+
+
+def _is_object(line: bytes) -> bool:
+    try:
+        return isinstance(orjson.loads(line), dict)
+    except orjson.JSONDecodeError:
+        return False

@@ -5,30 +5,28 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, TextIO
 
 from tokenway.core.errors import DataError
-from tokenway.sources.inputs import MAX_RECORD_BYTES, Input, not_utf8, too_large
+from tokenway.sources.inputs import Input
+from tokenway.sources.streams import ESCAPED_BYTE, MAX_RECORD_BYTES, not_utf8, too_large
 
 _NOT_SPACE = re.compile(r"[^ \t\r\n]")
-_ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
 _READ_CHARACTERS = 1 << 20
 _LONGEST_TOKEN = 32  # An error this near the end of what was read may be only a number or an escape cut short.
 
 
-def read_values(source: Input) -> Iterator[tuple[int, Any]]:
-    with Path(source.name).open(encoding="utf-8-sig", errors="surrogateescape") as file:
-        cursor = _Cursor(file, source)
-        if cursor.take("["):
-            while not cursor.take("]"):
-                yield cursor.value()
-                if not cursor.take(",") and cursor.peek() != "]":
-                    raise cursor.broken("Expecting ',' or ']'")
-            if cursor.peek():
-                raise cursor.broken("more follows the array")
-        while cursor.peek():
+def read_values(file: TextIO, source: Input) -> Iterator[tuple[int, Any]]:
+    cursor = _Cursor(file, source)
+    if cursor.take("["):
+        while not cursor.take("]"):
             yield cursor.value()
+            if not cursor.take(",") and cursor.peek() != "]":
+                raise cursor.broken("Expecting ',' or ']'")
+        if cursor.peek():
+            raise cursor.broken("more follows the array")
+    while cursor.peek():
+        yield cursor.value()
 
 
 class _Cursor:
@@ -83,7 +81,7 @@ class _Cursor:
         if not more:
             return False
         self._text, self._position = self._text[self._position :] + more, 0
-        if not more.isascii() and (byte := _ESCAPED_BYTE.search(self._text, held)):
+        if not more.isascii() and (byte := ESCAPED_BYTE.search(self._text, held)):
             self._advance(byte.start())
             raise not_utf8(ord(byte[0]) & 0xFF).at(self._source.place(self._line))
         return True

@@ -1,45 +1,83 @@
-"""Reading the lines that start in a range of a file's bytes."""
+"""Files with a record on each line, read in blocks."""
 
 from __future__ import annotations
 
 import codecs
+import itertools
+import json
+import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any, BinaryIO
 
-from tokenway.core.errors import RowError
-from tokenway.sources.inputs import MAX_RECORD_BYTES, not_utf8, too_large
+import numpy as np
+import orjson
 
-_BLOCK_BYTES = 1 << 20
+from tokenway.core.errors import DataError, RowError
+from tokenway.core.ragged import Array
+from tokenway.sources.streams import MAX_RECORD_BYTES, Bad, not_utf8, too_large
 
-
-def read_blocks(path: str, start: int, end: int) -> Iterator[bytes]:
-    """Blocks of whole lines, each line ending in LF. A `RowError` counts lines from the block's start."""
-    with Path(path).open("rb") as file:
-        if start:
-            file.seek(start - 1)
-            # The line that holds the byte before `start` belongs to an earlier range.
-            if not file.readline(end - start + 1).endswith(b"\n"):
-                return
-        elif file.read(3) != codecs.BOM_UTF8:
-            file.seek(0)
-        while block := file.read(max(min(_BLOCK_BYTES, end - file.tell()), 0)):
-            if not block.endswith(b"\n"):
-                rest = file.readline(MAX_RECORD_BYTES)
-                if len(rest) == MAX_RECORD_BYTES:
-                    raise RowError(block.count(b"\n"), too_large())
-                block += rest
-            if b"\r" in block:
-                block = block.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-            yield block if block.endswith(b"\n") else block + b"\n"
+BLOCK_BYTES = 1 << 20
 
 
-def decode(block: bytes) -> str:
-    try:
-        return block.decode()
-    except UnicodeDecodeError as error:
-        raise RowError(block.count(b"\n", 0, error.start), not_utf8(block[error.start])) from None
+def read_blocks(stream: BinaryIO, start: int = 0, end: int = sys.maxsize, size: int = BLOCK_BYTES) -> Iterator[bytes]:
+    """The lines that start in a range of bytes, each ending in LF. A `RowError` counts lines from the block's start."""
+    position = start
+    if start:
+        stream.seek(start - 1)
+        # The line that holds the byte before `start` belongs to an earlier range.
+        position += len(skipped := stream.readline(end - start + 1)) - 1
+        if not skipped.endswith(b"\n"):
+            return
+    while block := stream.read(max(min(size, end - position), 0)):
+        if not block.endswith(b"\n"):
+            rest = stream.readline(MAX_RECORD_BYTES)
+            if len(rest) == MAX_RECORD_BYTES:
+                raise RowError(block.count(b"\n"), too_large())
+            block += rest
+        block, position = block if position else block.removeprefix(codecs.BOM_UTF8), position + len(block)
+        if b"\r" in block:
+            block = block.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        yield block if block.endswith(b"\n") else block + b"\n"
 
 
 def count_lines(path: str, end: int) -> int:
     """The lines that start before byte `end`."""
-    return sum(block.count(b"\n") for block in read_blocks(path, 0, end)) if end else 0
+    with Path(path).open("rb") as file:
+        return sum(block.count(b"\n") for block in read_blocks(file, 0, end))
+
+
+def parse_block(block: bytes, *, is_json: bool) -> tuple[list[Any], Array, int]:
+    """The values of the lines that are not blank, their indices, and the number of lines."""
+    found: list[Any]
+    try:
+        found, is_decoded = block.split(b"\n") if is_json else block.decode().split("\n"), not is_json
+    except UnicodeDecodeError:
+        found, is_decoded = block.split(b"\n"), False
+    found.pop()
+    strip: Any = str.strip if is_decoded else bytes.strip
+    filled = bytes(map(bool, map(strip, found)))
+    values: list[Any] = list(itertools.compress(found, filled))
+    if not is_decoded:
+        values = list(map(parse_json, values) if is_json else map(_decode, values))
+    return values, np.flatnonzero(np.frombuffer(filled, bool)), len(found)
+
+
+def parse_json(line: bytes) -> Any:
+    try:
+        return orjson.loads(line)
+    except orjson.JSONDecodeError as error:
+        cause = f"this line is not valid JSON ({error.msg}, at character {error.pos + 1})"
+    text = _decode(line)
+    try:
+        # Joined files keep their BOMs, and Python writes NaN, which orjson refuses.
+        return text if isinstance(text, Bad) else json.loads(text.removeprefix("\ufeff"))
+    except (ValueError, RecursionError):
+        return Bad(DataError(cause, "Correct or remove it: each line must be one JSON object."), str(text))
+
+
+def _decode(line: bytes) -> str | Bad:
+    try:
+        return line.decode()
+    except UnicodeDecodeError as error:
+        return Bad(not_utf8(line[error.start]), line.decode(errors="backslashreplace"))

@@ -3,48 +3,26 @@
 from __future__ import annotations
 
 import itertools
+import json
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import orjson
 
-from tokenway.core.errors import DataError
-from tokenway.core.ragged import Array
-from tokenway.sources.inputs import Input
-from tokenway.sources.json_values import read_values
-from tokenway.sources.parquet import row_group_sizes
-from tokenway.sources.shapes import FieldNames, Recogniser
+from tokenway.core.errors import DataError, RowError
+from tokenway.sources.inputs import TABLES, Input
+from tokenway.sources.lines import BLOCK_BYTES, read_blocks
+from tokenway.sources.options import ReadOptions
+from tokenway.sources.reader import Segment, has_lines, stream_records
+from tokenway.sources.streams import Bad, open_bytes
+from tokenway.sources.tables import group_rows
 
 _MIN_SHARD_BYTES = 256 << 10
-_MAX_CARRIED_BYTES = 16 << 20
 _MAX_CUTS_IN_ROW_GROUP = 8  # A reader must decode a row group from its start.
-
-
-@dataclass(frozen=True)
-class Segment:
-    """A stretch of one input.
-
-    Attributes:
-        start, end: bytes of a file of lines (the lines that start there), rows of a Parquet file, or else the records'
-            own numbers.
-        size: about how many bytes of the input that is.
-        carried: for input that can only be read in order, the records themselves, as JSON Lines.
-        numbers: the carried records' lines, less `start`.
-    """
-
-    source: Input
-    start: int
-    end: int
-    size: int
-    carried: bytes | None = None
-    numbers: Array | None = None
-
-    @property
-    def is_bytes(self) -> bool:
-        return self.source.format in ("jsonl", "text")
+_TYPICAL_COMPRESSION = 3
 
 
 def shard_bytes(total: int) -> int:
@@ -52,75 +30,96 @@ def shard_bytes(total: int) -> int:
     return max(_MIN_SHARD_BYTES, math.isqrt(total << 16))
 
 
-def plan_files(inputs: Sequence[Input], names: FieldNames) -> Iterator[list[Segment]]:
-    target = shard_bytes(sum(source.size for source in inputs))
-    shard: list[Segment] = []
-    size = 0
-    for source in inputs:
-        for segment in _segments(source, target, names):
-            shard.append(segment)
-            size += segment.size
-            # Small files share a shard.
-            if size >= target // 2 or (segment.carried is not None and size >= _MIN_SHARD_BYTES):
-                yield shard
-                shard, size = [], 0
-    if shard:
-        yield shard
+class Planner:
+    """A large input that can only be read in order is copied, a segment at a time, to files in the folder `spool`."""
 
+    def __init__(self, options: ReadOptions, spool: Path) -> None:
+        self.options = options
+        self._spools = (spool / str(number) for number in itertools.count())
 
-def plan_records(source: Input, records: Iterable[Any], names: FieldNames) -> Iterator[list[Segment]]:
-    return ([segment] for segment in _carry(source, enumerate(records, 1), names))
+    def files(self, inputs: Sequence[Input], target: int) -> Iterator[list[Segment]]:
+        """Shards of about `target` bytes. Small files share one."""
+        shard: list[Segment] = []
+        size = 0
+        for source in inputs:
+            for segment in self.segments(source, target):
+                shard.append(segment)
+                size += segment.size
+                if size >= target // 2 or segment.spool:
+                    yield shard
+                    shard, size = [], 0
+        if shard:
+            yield shard
 
+    def records(self, source: Input, records: Iterable[Any]) -> Iterator[list[Segment]]:
+        """Writing each record at once also keeps it safe from a generator that reuses its dict."""
+        lines = itertools.starmap(_as_line, enumerate(records, 1))
+        return ([segment] for segment in self._spooled(source, lines, None, lambda: 0))
 
-def _segments(source: Input, target: int, names: FieldNames) -> Iterator[Segment]:
-    if source.format == "json":
-        yield from _carry(source, read_values(source), names)
-    elif source.format == "parquet":
-        first = 0
-        for rows, size in row_group_sizes(source):
-            cuts = min(max(size // target, 1), _MAX_CUTS_IN_ROW_GROUP)
-            for start, end in itertools.pairwise(first + rows * cut // cuts for cut in range(cuts + 1)):
-                yield Segment(source, start, end, size // cuts)
-            first += rows
-    else:
-        for start in range(0, source.size, target):
-            end = min(start + target, source.size)
-            yield Segment(source, start, end, end - start)
+    def segments(self, source: Input, target: int) -> Iterator[Segment]:
+        options = self.options
+        if source.format in TABLES:
+            groups, first = group_rows(source), 0
+            for rows in filter(None, groups):
+                size = source.size * rows // sum(groups)
+                cuts = min(
+                    max(size // target, 1), rows if source.format == "arrow" else min(rows, _MAX_CUTS_IN_ROW_GROUP)
+                )
+                for start, end in itertools.pairwise(first + rows * cut // cuts for cut in range(cuts + 1)):
+                    yield Segment(source, "rows", start, end, size // cuts)
+                first += rows
+        elif has_lines(source, options) and not source.is_compressed and options.encoding == "utf-8":
+            for start in range(0, source.size, target):
+                end = min(start + target, source.size)
+                yield Segment(source, "bytes", start, end, end - start)
+        elif source.size <= 2 * target or options.split_by == "file":
+            yield Segment(source, "whole", 0, 0, source.size)
+        else:
+            target *= _TYPICAL_COMPRESSION if source.is_compressed else 1
+            with open_bytes(source.path, source.name, options.encoding) as (stream, tell):
+                if has_lines(source, options):
+                    parts = read_blocks(stream, size=min(BLOCK_BYTES, target // 4))
+                else:
+                    parts = itertools.starmap(_as_line, stream_records(stream, source, options))
+                yield from self._spooled(source, parts, target, tell)
 
-
-def _carry(source: Input, records: Iterable[tuple[int, Any]], names: FieldNames) -> Iterator[Segment]:
-    """Serialising each record at once also keeps it safe from a generator that reuses its dict."""
-    recogniser = Recogniser(names)
-    lines: list[bytes] = []
-    numbers: list[int] = []
-    size = done = 0
-    target = _MIN_SHARD_BYTES
-
-    def segment() -> Segment:
-        base = numbers[0] - 1
-        return Segment(source, base, numbers[-1], size, b"\n".join(lines), np.array(numbers) - base)
-
-    for number, record in records:
+    def _spooled(
+        self, source: Input, parts: Iterator[bytes], target: int | None, tell: Callable[[], int]
+    ) -> Iterator[Segment]:
+        """Where the input's size is not known, the target grows with what has been read."""
+        lines = done = position = 0
+        is_lines = has_lines(source, self.options)
         try:
-            used = {field: record[field] for field in recogniser.shape_of(record).fields}
-            lines.append(orjson.dumps(used, default=_as_list, option=orjson.OPT_NON_STR_KEYS))
-        except orjson.JSONEncodeError as error:
-            remedy = "Use valid text, numbers, lists and dicts."
-            raise DataError(f"the record is not plain data ({error})", remedy, source.place(number)) from None
-        except DataError as error:
-            raise error.at(source.place(number)) from None
-        numbers.append(number)
-        size += len(lines[-1])
-        if size >= target:
-            yield segment()
-            done += size
-            lines, numbers, size, target = [], [], 0, min(shard_bytes(done), _MAX_CARRIED_BYTES)
-    if lines:
-        yield segment()
+            for first in parts:
+                path, start, size, limit = next(self._spools), lines, 0, target or shard_bytes(done)
+                with path.open("wb") as file:
+                    for part in itertools.chain([first], parts):
+                        size += file.write(part)
+                        lines += part.count(b"\n") if is_lines else 0
+                        if size >= limit:
+                            break
+                yield Segment(source, "whole", start, 0, tell() - position, str(path))
+                done, position = done + size, tell()
+        except RowError as error:
+            raise error.error.at(source.place(lines + 1 + error.index)) from None
 
 
-def _as_list(value: Any) -> Any:
-    """pandas holds a list of messages as a NumPy array."""
+def _as_line(number: int, record: Any) -> bytes:
+    """`[number, record]`, or `[number, text, cause, remedy]` for a bad one."""
+    if isinstance(record, Bad):
+        return json.dumps([number, record.text, record.error.cause, record.error.remedy]).encode() + b"\n"
+    try:
+        return orjson.dumps([number, record], _plain, orjson.OPT_NON_STR_KEYS | orjson.OPT_APPEND_NEWLINE)
+    except orjson.JSONEncodeError:  # Half of a surrogate pair, or a very large number.
+        try:
+            return json.dumps([number, record], default=_plain).encode() + b"\n"
+        except (ValueError, TypeError, RecursionError) as error:
+            bad = DataError(f"the record is not plain data ({error})", "Use text, numbers, lists and dicts.")
+            return _as_line(number, Bad(bad, ""))
+
+
+def _plain(value: Any) -> Any:
+    """pandas holds lists as NumPy arrays. Any other object is an error only if its field is used."""
     if isinstance(value, np.ndarray | np.generic):
         return value.tolist()
-    raise TypeError
+    return dict(value) if hasattr(value, "keys") else {"an object of type": type(value).__name__}

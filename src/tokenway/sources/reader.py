@@ -1,30 +1,72 @@
-"""Reading a segment as batches of canonical records: a text is a `str`, and a chat is `(messages, tools)`."""
+"""Reading a segment of the input as batches of raw records."""
 
 from __future__ import annotations
 
 import itertools
-import json
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO, Literal, NamedTuple
 
 import numpy as np
-import orjson
+import xxhash
 
-from tokenway.core.errors import DataError, RowError, brief
+from tokenway.core.errors import DataError, RowError
 from tokenway.core.ragged import Array
-from tokenway.sources import lines, parquet
-from tokenway.sources.plan import Segment
-from tokenway.sources.shapes import FieldNames, Kind, Recogniser
+from tokenway.sources import lines, tables
+from tokenway.sources.delimited import read_delimited
+from tokenway.sources.documents import read_conll, read_documents
+from tokenway.sources.inputs import Input
+from tokenway.sources.json_values import read_values
+from tokenway.sources.options import ReadOptions
+from tokenway.sources.streams import Bad, as_text, open_bytes, text_lines
 
-_CARRIED_BATCH_ROWS = 2048
+_BATCH_RECORDS = 1024
+
+
+@dataclass(frozen=True)
+class Segment:
+    """A stretch of one input.
+
+    Attributes:
+        unit: `bytes` for the lines that start from `start` to `end`; `rows` of a table; or the `whole` of the file or
+            of its spool, which follows `start` lines.
+        size: about how many bytes of the input that is.
+        spool: a file that holds a copy of the stretch.
+    """
+
+    source: Input
+    unit: Literal["bytes", "rows", "whole"]
+    start: int
+    end: int
+    size: int
+    spool: str | None = None
 
 
 class Records(NamedTuple):
-    """`numbers` holds each record's line, counted from 1 at the start of the segment."""
+    """Attributes:
+    values: dicts or, where `is_text`, strings. Any may be `Bad`.
+    numbers: each one's line, counted from 1 at the start of the segment.
+    """
 
-    kind: Kind
     values: list[Any]
     numbers: Array
+    is_text: bool = False
+
+
+def has_lines(source: Input, options: ReadOptions) -> bool:
+    """Whether each line is a record."""
+    return source.format == "jsonl" or (source.format == "text" and options.is_by_line)
+
+
+def stream_records(stream: BinaryIO, source: Input, options: ReadOptions) -> Iterator[tuple[int, Any]]:
+    """The records that may span lines, each with its first line."""
+    if source.format == "json":
+        return read_values(as_text(stream), source)
+    text = text_lines(stream, source.name)
+    if source.format in ("csv", "tsv"):
+        return read_delimited(text, source, options)
+    return (read_conll if source.format == "conll" else read_documents)(text, source.name, options)
 
 
 class SegmentReader:
@@ -33,82 +75,68 @@ class SegmentReader:
     blank_lines: those of them that held nothing but white space.
     """
 
-    def __init__(self, segment: Segment, names: FieldNames) -> None:
-        self._segment, self._names = segment, names
-        self._recogniser = Recogniser(names)
+    def __init__(self, segment: Segment, options: ReadOptions) -> None:
+        self._segment, self._options = segment, options
+        self._checksum: Any = None  # Of the blocks, once they have all been read.
         self.lines_read = self.blank_lines = 0
 
     def __iter__(self) -> Iterator[Records]:
-        segment = self._segment
-        if segment.carried is not None and segment.numbers is not None:
-            records = segment.carried.split(b"\n")
-            for start in range(0, len(records), _CARRIED_BATCH_ROWS):
-                batch = slice(start, start + _CARRIED_BATCH_ROWS)
-                yield from self._shaped(list(map(orjson.loads, records[batch])), segment.numbers[batch])
-        elif segment.source.format == "parquet":
-            for rows in parquet.read_rows(segment.source, segment.start, segment.end, self._names):
-                yield from self._shaped(rows, self.lines_read + 1 + np.arange(len(rows)))
+        segment, source = self._segment, self._segment.source
+        if segment.unit == "rows":
+            for rows in tables.read_rows(source, segment.start, segment.end, self._options):
+                yield Records(rows, self.lines_read + 1 + np.arange(len(rows)))
                 self.lines_read += len(rows)
+        elif has_lines(source, self._options):
+            for block in self._blocks():
+                values, indices, count = lines.parse_block(block, is_json=source.format == "jsonl")
+                if values:
+                    yield Records(values, self.lines_read + 1 + indices, source.format == "text")
+                self.lines_read += count
+                self.blank_lines += count - len(values)
+        elif segment.spool:
+            for block in self._blocks():
+                entries = list(map(lines.parse_json, block.splitlines()))
+                values = [Bad(DataError(*entry[2:]), entry[1]) if entry[2:] else entry[1] for entry in entries]
+                yield Records(values, np.array([entry[0] for entry in entries]))
         else:
-            try:
-                for block in lines.read_blocks(segment.source.name, segment.start, segment.end):
-                    yield from self._from_lines(block)
-            except RowError as error:
-                raise self.placed(error.error, self.lines_read + 1 + error.index) from None
+            with open_bytes(source.path, source.name, self._options.encoding) as (stream, _):
+                records = stream_records(stream, source, self._options)
+                while batch := list(itertools.islice(records, _BATCH_RECORDS)):
+                    yield Records([record for _, record in batch], np.array([number for number, _ in batch]))
+
+    def checksum(self) -> str:
+        """Changes whenever the records do. It parses nothing."""
+        segment = self._segment
+        if self._checksum is None and (
+            segment.spool or (segment.unit != "rows" and has_lines(segment.source, self._options))
+        ):
+            for _ in self._blocks():
+                pass
+        elif self._checksum is None:
+            self._checksum = xxhash.xxh3_64()
+            with Path(segment.source.path).open("rb") as file:
+                whole = iter(lambda: file.read(lines.BLOCK_BYTES), b"")
+                for part in (
+                    tables.stored_bytes(segment.source, segment.start, segment.end) if segment.unit == "rows" else whole
+                ):
+                    self._checksum.update(part)
+        assert self._checksum is not None
+        return self._checksum.hexdigest()
 
     def placed(self, error: DataError, number: int) -> DataError:
         """`error` at the segment's line `number`. A range of bytes learns its first line only here, when it must."""
         segment = self._segment
-        base = lines.count_lines(segment.source.name, segment.start) if segment.is_bytes else segment.start
+        base = lines.count_lines(segment.source.path, segment.start) if segment.unit == "bytes" else segment.start
         return error.at(segment.source.place(base + number))
 
-    def _from_lines(self, block: bytes) -> Iterator[Records]:
-        is_text = self._segment.source.format == "text"
-        found: list[Any] = lines.decode(block).split("\n") if is_text else block.split(b"\n")
-        found.pop()
-        filled = bytes(map(bool, map(str.strip if is_text else bytes.strip, found)))
-        values = list(itertools.compress(found, filled))
-        indices = np.flatnonzero(np.frombuffer(filled, bool))
-        numbers = self.lines_read + 1 + indices
-        if not is_text:
-            yield from self._shaped(list(map(_parse, values, indices.tolist())), numbers)
-        elif values:
-            yield Records("text", values, numbers)
-        self.lines_read += len(found)
-        self.blank_lines += len(found) - len(values)
-
-    def _shaped(self, records: list[Any], numbers: Array) -> Iterator[Records]:
-        """One batch for each run of records of the same kind."""
-        kinds: list[Kind] = []
-        values: list[Any] = []
-        try:
-            for record in records:
-                kind, fields = self._recogniser.shape_of(record)
-                value = record[fields[0]]
-                if kind == "chat":
-                    value = (value, record[fields[1]] if len(fields) > 1 else None)
-                elif type(value) is not str:
-                    raise DataError(f"{fields[0]!r} is {brief(value)}", "Give a string, or remove the record.")
-                kinds.append(kind)
-                values.append(value)
-        except DataError as error:
-            raise self.placed(error, int(numbers[len(values)])) from None
-        start = 0
-        for kind, run in itertools.groupby(kinds):
-            end = start + len(list(run))
-            yield Records(kind, values[start:end], numbers[start:end])
-            start = end
-
-
-def _parse(line: bytes, index: int) -> Any:
-    try:
-        return orjson.loads(line)
-    except orjson.JSONDecodeError as error:
-        cause = f"this line is not valid JSON ({error.msg}, at character {error.pos + 1})"
-    try:
-        # Joined files keep their BOMs, and Python writes NaN, which orjson refuses.
-        return json.loads(lines.decode(line).removeprefix("\ufeff"))
-    except RowError as error:
-        raise RowError(index, error.error) from None
-    except (ValueError, RecursionError):
-        raise RowError(index, DataError(cause, "Correct or remove it: each line must be one JSON object.")) from None
+    def _blocks(self) -> Iterator[bytes]:
+        segment, checksum = self._segment, xxhash.xxh3_64()
+        encoding = "utf-8" if segment.spool else self._options.encoding
+        with open_bytes(segment.spool or segment.source.path, segment.source.name, encoding) as (stream, _):
+            try:
+                for block in lines.read_blocks(stream, *(segment.start, segment.end) * (segment.unit == "bytes")):
+                    checksum.update(block)
+                    yield block
+            except RowError as error:
+                raise self.placed(error.error, self.lines_read + 1 + error.index) from None
+        self._checksum = checksum

@@ -1,75 +1,191 @@
-"""Recognising a record by its fields."""
+"""Recognising a record by the names and types of its fields."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
-from tokenway.core.errors import DataError, brief, suggest
+from tokenway.core.errors import DataError, brief, check_choice, suggest
+from tokenway.sources.options import ReadOptions
 
-Kind = Literal["text", "chat"]
+# Each role that a field can have, with the other names that show it.
+ROLES = {
+    "text": ("sentence", "sentence1", "text1", "text_a", "premise", "question1", "#1_string", "content", "document"),
+    "text_pair": ("sentence2", "text2", "text_b", "hypothesis", "question2", "#2_string"),
+    "label": ("labels", "gold_label", "kto_tag", "is_duplicate", "category", "class", "quality", "intent", "sentiment"),
+    "score": ("similarity",),
+    "messages": ("conversations", "conversation"),
+    "tools": (),
+    "system": ("system_prompt",),
+    "history": (),
+    "instruction": (),
+    "input": ("context",),
+    "prompt": (),
+    "question": ("query", "problem"),
+    "completion": (),
+    "answer": ("output", "response", "solution"),
+    "chosen": ("preferred_output",),
+    "rejected": ("non_preferred_output",),
+    "source": ("src", "article"),
+    "target": ("tgt", "summary", "highlights"),
+    "tokens": ("words",),
+    "tags": ("ner_tags",),
+    "spans": ("entities",),
+}
+_ROLE_OF = {name: role for role, names in ROLES.items() for name in (role, *names)}
+# Corpora carry these as metadata, so they are labels only where the record holds little else.
+_WEAK_LABELS = {"category", "class", "quality", "intent", "sentiment", "score", "similarity"}
+_ID = re.compile(r"(.*_)?(id|idx|index)|unnamed:_0|")
 
-# Training on the text alone would learn a rejected answer, or forget a class, without a word.
-_OTHER_TASKS = {"label", "labels", "chosen", "rejected", "completion"}
-_NAME_THE_FIELD = "with text_field (--text-field) or messages_field (--messages-field)"
+# Tried in this order. `a|b` takes the first that is there, and `?` may be missing.
+_ASKED = "prompt|instruction|question"
+_CONTEXT = "input? system? history? tools?"
+_SHAPES = (
+    ("preference", f"chosen rejected {_ASKED}|messages? {_CONTEXT}"),
+    ("kto", "messages label system? tools?"),
+    ("kto", f"{_ASKED} completion|answer label {_CONTEXT}"),
+    ("chat", "messages system? tools?"),
+    ("chat", f"{_ASKED} completion|answer {_CONTEXT}"),
+    ("tagging", "tokens tags|label"),
+    ("spans", "text spans"),
+    ("classification", "question text label"),
+    ("classification", "text text_pair? label"),
+    ("regression", "text text_pair? score"),
+    ("seq2seq", "source target"),
+    ("sentences", "text text_pair"),
+    ("text", "text"),
+)
+_SOURCE_AND_TARGET = "source|text|input|question|prompt target|answer|completion"
+_ONLY_ON_REQUEST = (
+    ("chat", "input|source|text answer|target|completion system?"),
+    ("classification", "question answer label"),
+    ("classification", "text text_pair? target|score"),
+    ("regression", "text text_pair? label|target"),
+    ("seq2seq", _SOURCE_AND_TARGET),
+    ("prefix_lm", _SOURCE_AND_TARGET),
+    ("sentences", "text"),
+    ("prompts", f"{_ASKED}|messages {_CONTEXT}"),
+)
+_SETTLE = "Say what the task is with --task, or what a field is with --field ROLE=NAME."
 
 
 class Shape(NamedTuple):
-    """A kind of record, and its fields as that record spells them: the text, or the messages and any tools."""
+    """Attributes:
+    task: a kind of row, or `prompts`.
+    keys: the field that has each role, in the order of the shape's pattern.
+    ignored: the record's other fields.
+    """
 
-    kind: Kind
-    fields: tuple[str, ...]
-
-
-@dataclass(frozen=True)
-class FieldNames:
-    """The field that the caller named, if any."""
-
-    text: str | None = None
-    messages: str | None = None
-
-    def __post_init__(self) -> None:
-        if self.text is not None and self.messages is not None:
-            raise DataError("both text_field and messages_field are given", "A store holds one kind: give one.")
-
-    def recognise(self, keys: Collection[Any]) -> Shape:
-        spelt = {str(key).strip().lower(): key for key in keys} | {key: key for key in keys}
-        tools = (spelt["tools"],) if "tools" in spelt else ()
-        found = f"its fields are {brief(list(keys), 200)}"
-        if (named := self.messages if self.text is None else self.text) is not None:
-            key = spelt.get(named, spelt.get(named.strip().lower()))
-            if key is None:
-                raise DataError(f"the record has no field {named!r}; {found}", suggest(named, list(map(str, keys))))
-            return Shape("chat", (key, *tools)) if self.text is None else Shape("text", (key,))
-        if ("text" in spelt) == ("messages" in spelt):
-            which = "both 'text' and" if "text" in spelt else "neither 'text' nor"
-            raise DataError(f"the record has {which} 'messages'; {found}", f"Name the one to use {_NAME_THE_FIELD}.")
-        if other := sorted(_OTHER_TASKS & spelt.keys()):
-            remedy = f"To train on the text or the messages alone, name that field {_NAME_THE_FIELD}."
-            raise DataError(f"the record's {other[0]!r} field would be ignored; {found}", remedy)
-        return Shape("text", (spelt["text"],)) if "text" in spelt else Shape("chat", (spelt["messages"], *tools))
+    task: str
+    keys: dict[str, Any]
+    ignored: tuple[str, ...]
 
 
-class Recogniser:
-    """Recognises records, doing the work once for each set of fields."""
+def count_known(names: Iterable[str], options: ReadOptions) -> int:
+    return sum(may_be_used(name, options) for name in names)
 
-    def __init__(self, names: FieldNames) -> None:
-        self._names = names
-        self._keys: tuple[Any, ...] | None = None
-        self._shape = Shape("text", ())
 
-    def shape_of(self, record: Any) -> Shape:
-        if not isinstance(record, dict | Mapping):
-            raise DataError(f"{brief(record)} is not a record", 'Write {"text": "..."} or {"messages": [...]}.')
-        keys = tuple(record)
-        if keys != self._keys:
-            try:
-                self._shape, self._keys = self._names.recognise(keys), keys
-            except DataError:
-                # A table gives each record every column, so a null field counts as absent.
-                present = [key for key in keys if record[key] is not None]
-                if len(present) in (0, len(keys)):
-                    raise
-                return self._names.recognise(present)
-        return self._shape
+def may_be_used(name: str, options: ReadOptions) -> bool:
+    given = (
+        _plain(part) for path in (*options.fields.values(), *options.keep) for part in (path, path.partition(".")[0])
+    )
+    return _plain(name) in _ROLE_OF or _plain(name) in given
+
+
+def lookup(record: Any, path: Any) -> Any:
+    """A field, whatever its case, or with dots a field inside one; None where there is none."""
+    if not isinstance(record, dict | Mapping):
+        return None
+    if path in record:
+        return record[path]
+    by_name = {_plain(key): value for key, value in record.items()}
+    outer, dot, inner = _plain(path).partition(".")
+    return by_name.get(_plain(path), lookup(by_name.get(outer), inner) if dot else None)
+
+
+def recognise(record: Mapping[Any, Any], options: ReadOptions) -> Shape:
+    """A null field counts as absent, since a table gives each record every column."""
+    found = f"its fields are {brief(list(record), 200)}"
+    roles = _roles(record, options, found)
+    task = options.task
+    for shape_task, pattern in (*_SHAPES, *(_ONLY_ON_REQUEST if task else ())):
+        keys = _match(pattern, roles, options.fields) if task in (None, shape_task) else None
+        if keys is None:
+            continue
+        for role, names in keys.items():
+            if len(names) > 1:
+                raise DataError(f"any of {names} could be the {role}", f"Choose one, as in --field {role}={names[0]}.")
+        unused = {role for role in roles if role not in keys}
+        if not task and (other := _doubt(shape_task, keys, unused, record)):
+            raise DataError(f"the record could be for {shape_task} or for {other}; {found}", _SETTLE)
+        used = {names[0] for names in keys.values()} | set(options.keep)
+        ignored = tuple(
+            str(key) for key in record if key not in used and not any(str(u).startswith(f"{key}.") for u in used)
+        )
+        return Shape(shape_task, {role: names[0] for role, names in keys.items()}, ignored)
+    if not task and roles.keys() & {"prompt", "question", "instruction"}:
+        remedy = "Name its field with --field answer=NAME (NAME.INNER for one inside), or use --task prompts."
+        raise DataError(f"the record has a prompt but no answer; {found}", remedy)
+    wanted = " or ".join(pattern for name, pattern in (*_SHAPES, *_ONLY_ON_REQUEST) if name == task)
+    if task:
+        raise DataError(f"{task} needs the fields: {wanted}; {found}", "Say what a field is with --field ROLE=NAME.")
+    raise DataError(f"the record has no known shape; {found}", _SETTLE)
+
+
+def _plain(name: Any) -> str:
+    return re.sub(r"[\s-]+", "_", str(name).strip().lower())
+
+
+def _roles(record: Mapping[Any, Any], options: ReadOptions, found: str) -> dict[str, list[Any]]:
+    """The fields that could have each role."""
+    roles: dict[str, list[Any]] = {}
+    taken = {_plain(name) for name in (*options.fields.values(), *options.keep)}
+    unknown = [key for key in record if _plain(key) not in _ROLE_OF and not _ID.fullmatch(_plain(key))]
+    has_metadata = any(_plain(key) not in taken for key in unknown) or any(_plain(key) == "source" for key in record)
+    is_pair = any(_ROLE_OF.get(_plain(key)) == "text_pair" for key in record)
+    is_labelled = options.task or (is_pair or not has_metadata)
+    is_chat = any(_ROLE_OF.get(_plain(key)) in ("messages", "answer", "completion") for key in record)
+    for key, value in record.items():
+        name = _plain(key)
+        if value is None or name not in _ROLE_OF or name in map(_plain, options.fields.values()):
+            continue
+        if name in _WEAK_LABELS and (is_chat or not is_labelled or (name in taken and not options.task)):
+            continue
+        role = _ROLE_OF[name]
+        is_nested = isinstance(value, dict | list) and "tokens" not in map(_ROLE_OF.get, map(_plain, record))
+        roles.setdefault("spans" if role == "label" and is_nested else role, []).append(key)
+    for role, keys in roles.items():  # A role's own name wins, but `answer` is often only the last line of `solution`.
+        roles[role] = [key for key in keys if _plain(key) == role != "answer"] or keys
+    for role, path in options.fields.items():
+        check_choice("a role in fields", role, ROLES)
+        if lookup(record, path) is not None:
+            roles[role] = [path]
+        elif role not in ("input", "system", "history", "tools"):
+            raise DataError(f"the record has no field {path!r}; {found}", suggest(path, list(map(str, record))))
+    return roles
+
+
+def _match(pattern: str, roles: dict[str, list[Any]], named: Mapping[str, str]) -> dict[str, list[Any]] | None:
+    """None unless the pattern fits and uses every field that the caller named."""
+    keys = {}
+    for slot in pattern.split():
+        choices = sorted(slot.rstrip("?").split("|"), key=lambda role: role not in named)
+        if present := [role for role in choices if role in roles]:
+            keys[present[0]] = roles[present[0]]
+        elif not slot.endswith("?"):
+            return None
+    return keys if keys.keys() >= named.keys() & roles.keys() else None
+
+
+def _doubt(task: str, keys: Mapping[str, Any], unused: set[str], record: Mapping[Any, Any]) -> str | None:
+    """Another reading, where this one would leave out a field that the model probably should see."""
+    if task == "text" and unused & {"target", "answer", "completion", "chosen", "rejected"}:
+        return "a task with a second field"
+    if task == "kto" and "question" in keys and type(lookup(record, keys["label"][0])) is not bool:
+        return "classification"
+    if task == "chat" and "messages" in keys and unused & {"completion", "chosen", "rejected"}:
+        return "a prompt with its completion"
+    if task == "chat" and "question" in keys and "text" in unused:
+        return "a question about its text (--field input=NAME)"
+    return None

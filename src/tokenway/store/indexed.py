@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import struct
 from collections.abc import Iterable
 from pathlib import Path
@@ -17,6 +18,7 @@ DTYPE_CODES = {"uint8": 1, "int32": 4, "int64": 5, "float64": 6, "float32": 7, "
 
 # Magic, version, dtype code, rows, documents plus one. Then int32 lengths, int64 byte starts, int64 document starts.
 _HEADER = struct.Struct("<9sQBQQ")
+_MAX_READ_BYTES = 1 << 13  # A process can map only some 65,000 files, so tiny ones are read.
 _MAGIC = b"MMIDIDX\0\0"
 
 
@@ -68,6 +70,11 @@ def write_file(path: Path, parts: Iterable[bytes]) -> FileFacts:
     return FileFacts(len(contents), xxhash.xxh3_64_hexdigest(contents))
 
 
+def file_facts(path: Path) -> FileFacts:
+    with path.open("rb") as file:
+        return FileFacts(path.stat().st_size, hashlib.file_digest(file, xxhash.xxh3_64).hexdigest())
+
+
 class Column:
     """A mapped pair. Its rows are checked against the size of `.bin` as they are read."""
 
@@ -89,11 +96,13 @@ class Column:
 
 def _map(path: Path) -> Array:
     """Python's own `mmap` would hold a file descriptor for each of a store's thousands of files."""
-    import pyarrow
-
     try:
+        if path.stat().st_size <= _MAX_READ_BYTES:
+            return np.frombuffer(path.read_bytes(), np.uint8)
+        import pyarrow
+
         with pyarrow.memory_map(str(path)) as file:
             return np.frombuffer(file.read_buffer(), np.uint8)
     except OSError as error:
-        remedy = "If the store was replaced since it was opened, open it again."
+        remedy = "If the store was replaced, open it again; if it has very many shards, raise vm.max_map_count."
         raise DataError(f"the file can't be mapped: {error}", remedy, str(path)) from None

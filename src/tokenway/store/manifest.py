@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
@@ -17,6 +17,8 @@ from tokenway.store.indexed import DTYPE_CODES, FileFacts, damaged
 MANIFEST = "tokenway.json"
 VERSION = 1
 ROW_FACTS = "row_facts"  # A column of one sequence: each row's source line, then its trained tokens.
+COUNTS = ("records", "rejected", "blank_lines", "rows", "tokens", "trained_tokens")
+MAX_MANIFEST_BYTES = 1 << 30
 
 _FILE_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)*")  # Nothing that leaves the folder.
 
@@ -39,14 +41,25 @@ class Shard:
     files: dict[str, FileFacts]
     stretches: list[Stretch]
 
+    def file_names(self) -> dict[str, FileFacts]:
+        return {f"{self.prefix}.{suffix}": facts for suffix, facts in self.files.items()}
+
+    @classmethod
+    def parse(cls, document: dict[str, Any]) -> Shard:
+        document.update(files=_facts(document["files"]), stretches=[Stretch(*one) for one in document["stretches"]])
+        return cls(**document)
+
 
 @dataclass(frozen=True)
 class Manifest:
     """Attributes:
-    counts: `records`, `blank_lines`, `rows`, `tokens` and `trained_tokens`.
-    tokenizer: its `name`, `fingerprint`, `template_fingerprint` and `folder`.
-    tokenizer_files: the files in that folder.
-    sources: each input's `name`, `format` and `size`.
+    counts: each of `COUNTS`.
+    options: what `prepare` was given, with fingerprints of the tokenizer and the template.
+    tokenizer: its `name`, and the `folder` that holds `tokenizer_files`.
+    sources: each input's `name`, `format`, `size`, and its `checksum` when cut into `shard_bytes`.
+    recognised: the `task`, the `fields` by role, those `ignored`, and whether rows are `templated`.
+    notes: how often each remark stands in the notes file.
+    reports: the notes file and the rejects file, where there is anything to put in them.
     """
 
     schema: Schema
@@ -56,11 +69,20 @@ class Manifest:
     tokenizer_files: dict[str, FileFacts]
     sources: list[dict[str, Any]]
     shards: list[Shard]
+    recognised: dict[str, Any] = field(default_factory=dict)
+    notes: dict[str, int] = field(default_factory=dict)
+    reports: dict[str, FileFacts] = field(default_factory=dict)
 
     def files(self) -> dict[str, FileFacts]:
         """Every file of the store but the manifest, by its path in the folder."""
         files = {f"{self.tokenizer['folder']}/{name}": facts for name, facts in self.tokenizer_files.items()}
-        return files | {f"{s.prefix}.{suffix}": facts for s in self.shards for suffix, facts in s.files.items()}
+        return (
+            files | self.reports | {name: facts for shard in self.shards for name, facts in shard.file_names().items()}
+        )
+
+    def report(self, name: str) -> str | None:
+        """The file of `notes` or `rejects`."""
+        return next((file for file in self.reports if file.startswith(name)), None)
 
     def fingerprint(self) -> str:
         """Depends on the rows' contents and order, and not on where the store or its sources lie."""
@@ -75,7 +97,7 @@ class Manifest:
     def read(cls, folder: Path) -> Manifest:
         path = folder / MANIFEST
         try:
-            document = orjson.loads(path.read_bytes())
+            document = orjson.loads(path.read_bytes() if path.stat().st_size <= MAX_MANIFEST_BYTES else b"")
             if document.pop("format") != "tokenway":
                 raise ValueError("another format")
             version = document.pop("version")
@@ -89,19 +111,22 @@ class Manifest:
 
     @classmethod
     def _parse(cls, document: dict[str, Any]) -> Manifest:
-        shards = [
-            Shard(**{**shard, "files": _facts(shard["files"]), "stretches": [Stretch(*s) for s in shard["stretches"]]})
-            for shard in document["shards"]
-        ]
+        shards = list(map(Shard.parse, document["shards"]))
         schema = _schema(document["schema"])
-        document.update(schema=schema, shards=shards, tokenizer_files=_facts(document["tokenizer_files"]))
+        document.update(
+            schema=schema, shards=shards, **{name: _facts(document[name]) for name in ("tokenizer_files", "reports")}
+        )
         manifest = cls(**document)
         suffixes = {f"{column}.{suffix}" for column in (*schema.fields, ROW_FACTS) for suffix in ("bin", "idx")}
         checks = {
             "file names": all(map(_FILE_NAME.fullmatch, [*manifest.files(), manifest.tokenizer["folder"]])),
             "shards": all(type(s.rows) is int and 0 < s.rows < 2**30 and s.files.keys() == suffixes for s in shards),
-            "row counts": sum(shard.rows for shard in shards) == manifest.counts["rows"],
-            "sources": all(0 <= part.source < len(manifest.sources) for shard in shards for part in shard.stretches),
+            "row counts": shards
+            and [sum(s.rows for s in shards), sum(s.tokens for s in shards)]
+            == [manifest.counts["rows"], manifest.counts["tokens"]],
+            "counts": all(type(count) is int for count in (*manifest.counts.values(), *manifest.notes.values())),
+            "stretches": all(_is_covered(shard, len(manifest.sources)) for shard in shards),
+            "sources": all(type(source["name"]) is type(source["format"]) is str for source in manifest.sources),
         }
         if failed := [name for name, passed in checks.items() if not passed]:
             raise ValueError(f"wrong {failed[0]}")
@@ -112,16 +137,25 @@ def digest(value: Any) -> str:
     return xxhash.xxh3_64_hexdigest(orjson.dumps(value, default=list))
 
 
+def _is_covered(shard: Shard, sources: int) -> bool:
+    are_numbers = all(type(number) is int and number >= 0 for part in shard.stretches for number in part)
+    return (
+        are_numbers
+        and sum(part.rows for part in shard.stretches) == shard.rows
+        and max(shard.stretches).source < sources
+    )
+
+
 def _schema(document: dict[str, Any]) -> Schema:
-    fields = {name: Field(*field) for name, field in document["fields"].items()}
+    fields = {name: Field(*one) for name, one in document["fields"].items()}
     classes = None if document["classes"] is None else tuple(map(str, document["classes"]))
     document.update(fields=fields, special_ids=tuple(document["special_ids"]), classes=classes)
     schema = Schema(**document)
-    own = {name: field.form for name, field in fields.items() if not field.is_extra}
+    own = {name: one.form for name, one in fields.items() if not one.is_extra}
     numbers = (schema.pad_id, schema.eos_id, schema.mask_id, schema.vocab_size, *schema.special_ids)
     if not (
         own in (KINDS[schema.kind], KINDS[schema.kind] | {"token_type_ids": "sequence"})
-        and all(field.dtype in DTYPE_CODES and field.form in get_args(Form) for field in fields.values())
+        and all(one.dtype in DTYPE_CODES and one.form in get_args(Form) for one in fields.values())
         and all(number is None or (type(number) is int and 0 <= number < 2**31) for number in numbers)
     ):
         raise ValueError("wrong schema")

@@ -6,6 +6,7 @@ import bisect
 import functools
 import operator
 import os
+import stat
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -57,16 +58,23 @@ class Store:
         for name, facts in manifest.files().items():
             file = f"{folder}/{name}"
             try:
-                size = os.stat(file).st_size  # noqa: PTH116 (a Path would triple the time to open many shards)
+                status = os.lstat(file)  # A Path would triple the time to open many shards.
             except OSError as error:
                 raise damaged(file, f"this file can't be read ({error.strerror})") from None
-            if size != facts.size:
+            if not stat.S_ISREG(status.st_mode) or ("/" in name and (folder / name).parent.is_symlink()):
+                raise DataError("this is a link, which could lead anywhere", "Copy the store with: cp -rL", file)
+            if (size := status.st_size) != facts.size:
                 raise damaged(file, f"this file has {size} bytes, and should have {facts.size}")
         return cls(folder, manifest)
 
     @property
     def pad_id(self) -> int | None:
         return self.schema.pad_id
+
+    @property
+    def classes(self) -> tuple[str, ...] | None:
+        """The names of the classes, tags or span types, by number; None where the labels were numbers."""
+        return self.schema.classes
 
     @property
     def tokenizer_path(self) -> Path:
@@ -82,7 +90,11 @@ class Store:
 
     def __getitem__(self, index: int) -> dict[str, Array]:
         shard, row = self._find(index)
-        return {name: field.value(self._column(name, shard)[row]) for name, field in self.schema.fields.items()}
+        stored = {name: self._column(name, shard)[row] for name in self.schema.fields}
+        try:
+            return {name: field.value(stored[name]) for name, field in self.schema.fields.items()}
+        except ValueError:
+            raise damaged(self.path / self.manifest.shards[shard].prefix, f"row {index} has the wrong shape") from None
 
     def __iter__(self) -> Iterator[dict[str, Array]]:
         return map(self.__getitem__, range(len(self)))
@@ -98,7 +110,13 @@ class Store:
         raise damaged(self.path / MANIFEST, f"row {index} has no source")
 
     def lengths(self, field: str) -> Array:
-        return np.concatenate([self._column(field, shard).lengths for shard in range(len(self.manifest.shards))])
+        columns = [self._column(field, shard) for shard in range(len(self.manifest.shards))]
+        for column in columns:
+            if column.lengths.min() < 0 or column.lengths.sum(dtype=np.int64) * column.dtype.itemsize != len(
+                column.data
+            ):
+                raise damaged(f"{column.prefix}.idx", "the rows' lengths don't add up to the data")
+        return np.concatenate([column.lengths for column in columns])
 
     def locate(self, indices: Array) -> dict[str, Spans]:
         from tokenway.store.locate import locate_rows  # Only batching pays for importing Numba.
@@ -109,6 +127,9 @@ class Store:
             spans = fields[name] = Spans(np.empty_like(rows), np.empty_like(rows), np.dtype(field.dtype), self)
             table = self._table(name, shards)
             bad = locate_rows(table, shards, rows, spans.dtype.itemsize, spans.addresses, spans.lengths)
+            if bad < 0 and field.form in ("scalar", "triples"):
+                is_wrong = spans.lengths != 1 if field.form == "scalar" else spans.lengths % 3 != 0
+                bad = int(is_wrong.argmax()) if is_wrong.any() else -1
             if bad >= 0:
                 raise damaged(f"{self._column(name, shards[bad]).prefix}.idx", f"row {rows[bad]} lies outside the data")
         return fields

@@ -4,22 +4,28 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import json
 import os
 import re
 import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import orjson
 
 from tokenway.core.errors import DataError
 from tokenway.core.ragged import Array, Ragged
 from tokenway.core.schema import Schema
-from tokenway.store.indexed import ColumnWriter, FileFacts, write_file
+from tokenway.store.indexed import ColumnWriter, FileFacts, file_facts, write_file
 from tokenway.store.manifest import MANIFEST, ROW_FACTS, Manifest, Shard, digest
 
 _STAGING = ".tokenway-partial"
-_OUR_NAMES = re.compile(r"\d{5,}-[0-9a-f]{12}\.\w+\.(bin|idx)|tokenizer-[0-9a-f]{12}")
+_JOB, _FAILED = "job.json", "failed"
+_OUR_NAMES = re.compile(
+    r"\d{5,}-[0-9a-f]{12}\.\w+\.(bin|idx)|tokenizer-[0-9a-f]{12}|(notes|rejects)-[0-9a-f]{12}\.jsonl"
+)
 
 
 class ShardWriter:
@@ -54,16 +60,78 @@ class ShardWriter:
 
 
 class Staging:
-    """A hidden folder inside the store's, held by one job at a time."""
+    """A hidden folder inside the store's, held by one job at a time. It keeps a stopped job's finished shards.
+
+    Attributes:
+        scratch: this run's own folder, so that a straggler from an earlier run can't write over anything.
+    """
 
     def __init__(self, out: Path) -> None:
-        self._out = out
-        self.folder = out / _STAGING
+        self.out, self.folder = out, out.absolute() / _STAGING
+        self.scratch = self.folder / f"run-{os.urandom(6).hex()}"
 
-    def keep(self, shard: Shard) -> None:
-        """Flush a finished shard to disk, while the workers get on with the next ones."""
-        for suffix in shard.files:
-            _sync(self.folder / f"{shard.prefix}.{suffix}")
+    def stopped_job(self) -> tuple[dict[str, Any] | None, bool]:
+        """What identifies the job whose shards are here, and whether it was an error in its input that stopped it."""
+        with contextlib.suppress(OSError, ValueError):
+            if any(self.folder.glob("*.done")):
+                return dict(orjson.loads((self.folder / _JOB).read_bytes())), (self.folder / _FAILED).exists()
+        return None, False
+
+    def start_job(self, identity: Mapping[str, Any], *, keeps_shards: bool) -> None:
+        for path in sorted(self.folder.iterdir(), key=lambda path: path.suffix != ".done"):
+            is_shard = path.suffix in (".done", ".bin", ".idx") and not path.is_symlink()
+            if path != self.scratch and not (keeps_shards and (is_shard or path.name == _JOB)):
+                _remove(path)
+        write_file(self.scratch / _JOB, [orjson.dumps(identity, default=list)])
+        (self.scratch / _JOB).replace(self.folder / _JOB)
+
+    @contextlib.contextmanager
+    def noting_failure(self, but_not: type[DataError]) -> Iterator[None]:
+        try:
+            yield
+        except DataError as error:
+            if not isinstance(error, but_not):
+                (self.folder / _FAILED).touch()
+            raise
+
+    def marker(self, number: int) -> Path:
+        return self.folder / f"{number:05d}.done"
+
+    def keep(self, number: int, shard: Shard | None, result: str) -> None:
+        """Flush a shard in `scratch` to disk and mark it done, while the workers get on with the next ones."""
+        for name in shard.file_names() if shard else ():
+            _sync((self.scratch / name).replace(self.folder / name))
+        (self.scratch / "done").write_text(result)
+        (self.scratch / "done").replace(self.marker(number))
+
+    def holds(self, shard: Shard) -> bool:
+        """A job that was stopped while publishing has moved some files on already."""
+        paths = {self._find(name): facts.size for name, facts in shard.file_names().items()}
+        return all(path.is_file() and path.stat().st_size == size for path, size in paths.items())
+
+    def report(self, name: str, lines: bytes) -> None:
+        with (self.scratch / f"{name}.jsonl").open("ab") as file:
+            file.write(lines)
+
+    def first_reject(self) -> str:
+        with (self.scratch / "rejects.jsonl").open() as file:
+            return "{file}:{line}: {reason}".format(**json.loads(file.readline()))
+
+    def carry_reports(self, base: Manifest | None) -> None:
+        for name in ("notes", "rejects"):
+            if base and (file := base.report(name)):
+                shutil.copyfile(self.out / file, self.scratch / f"{name}.jsonl")
+
+    def close_reports(self) -> dict[str, FileFacts]:
+        reports = {}
+        for path in sorted(self.scratch.glob("*.jsonl")):
+            facts = file_facts(path)
+            reports[name := f"{path.stem}-{facts.checksum[:12]}.jsonl"] = facts
+            _sync(path.replace(self.folder / name))
+        return reports
+
+    def _find(self, name: str) -> Path:
+        return self.folder / name if (self.folder / name).exists() else self.out / name
 
     def write_tokenizer(self, files: Mapping[str, bytes]) -> tuple[str, dict[str, FileFacts]]:
         draft = self.folder / "tokenizer"
@@ -75,23 +143,25 @@ class Staging:
     def publish(self, manifest: Manifest) -> None:
         """Until the manifest's rename the folder holds the old store, or none; after it, the new one."""
         files = manifest.files()
+        if (self.out / manifest.tokenizer["folder"]).is_symlink():
+            (self.out / manifest.tokenizer["folder"]).unlink()
         for name in files:
-            (self._out / name).parent.mkdir(parents=True, exist_ok=True)
-            (self.folder / name).replace(self._out / name)
+            (self.out / name).parent.mkdir(parents=True, exist_ok=True)
+            self._find(name).replace(self.out / name)
         write_file(self.folder / MANIFEST, [manifest.to_bytes()])
-        for path in (self.folder / MANIFEST, self._out / manifest.tokenizer["folder"], self._out):
+        for path in (self.folder / MANIFEST, self.out / manifest.tokenizer["folder"], self.out):
             _sync(path)
-        (self.folder / MANIFEST).replace(self._out / MANIFEST)
-        _sync(self._out)
+        (self.folder / MANIFEST).replace(self.out / MANIFEST)
+        _sync(self.out)
         current = {name.partition("/")[0] for name in files}
-        for path in self._out.iterdir():
+        for path in self.out.iterdir():
             if _OUR_NAMES.fullmatch(path.name) and path.name not in current:
-                shutil.rmtree(path) if path.is_dir() else path.unlink()
+                _remove(path)
 
 
 @contextlib.contextmanager
 def staging(out: Path, *, overwrite: bool) -> Iterator[Staging]:
-    """Claim `out` for a new store. If the job fails, the folder is left as it was."""
+    """Claim `out` for a new store. If the job fails, only its finished shards stay, out of sight."""
     is_new = not out.exists()
     try:
         out.mkdir(parents=True, exist_ok=True)
@@ -103,14 +173,23 @@ def staging(out: Path, *, overwrite: bool) -> Iterator[Staging]:
         _lock(lock, out)
         _check_replaceable(out, overwrite)
         stage = Staging(out)
-        shutil.rmtree(stage.folder, ignore_errors=True)  # Left by a job that was killed.
+        if stage.folder.is_symlink():
+            stage.folder.unlink()
+        is_worth_keeping = False
         try:
-            stage.folder.mkdir()
+            stage.scratch.mkdir(parents=True)
             yield stage
+        except BaseException:
+            is_worth_keeping = any(stage.folder.glob("*.done"))
+            raise
         finally:
-            shutil.rmtree(stage.folder, ignore_errors=True)
+            shutil.rmtree(stage.scratch if is_worth_keeping else stage.folder, ignore_errors=True)
             if is_new and not any(out.iterdir()):
                 out.rmdir()
+
+
+def _remove(path: Path) -> None:
+    shutil.rmtree(path, ignore_errors=True) if path.is_dir() and not path.is_symlink() else path.unlink()
 
 
 def _lock(descriptor: int, out: Path) -> None:

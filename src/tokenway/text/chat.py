@@ -2,117 +2,122 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
-from tokenway.core.batch import IGNORE
-from tokenway.core.errors import DataError, RowError, suggest
-from tokenway.core.ragged import Array, Ragged
-from tokenway.text.exact_engine import any_of
+from tokenway.core.errors import DataError, RowError, check_choice, suggest
+from tokenway.core.ragged import Array
 from tokenway.text.messages import Message, clean_messages, clean_tools, plain_copy
+from tokenway.text.one_pass import OnePass
+from tokenway.text.pieces import PieceEncoder
 from tokenway.text.tokenizer import Tokenizer
-from tokenway.text.turns import Pieces, TurnFinder
+from tokenway.text.traits import Traits
+from tokenway.text.turns import HAS_REASONING, Pieces, check_rendered, check_tools, split_by_prefixes
 
-_RESERVED_VARIABLES = {"messages", "tools", "add_generation_prompt"}
-
-
-class EncodedChats(NamedTuple):
-    input_ids: Ragged
-    labels: Ragged
-    chat_of_row: Array
+_RESERVED_VARIABLES = {"messages", "tools", "add_generation_prompt", HAS_REASONING}
 
 
-def encode_chat(messages: Any, tok: Any, tools: Any = None, **template_options: Any) -> list[dict[str, Array]]:
+def encode_chat(
+    messages: Any,
+    tok: Any,
+    tools: Any = None,
+    *,
+    train_on: str = "assistant",
+    history: str = "as-served",
+    **template_options: Any,
+) -> list[dict[str, Array]]:
     """A conversation's rows: one, or more where the template rewrites history.
 
-    Each has int64 `input_ids` and `labels`, aligned and unshifted. Labels are -100 but for the assistant's answers and
-    their stop tokens.
+    Each has int64 `input_ids` and `labels`, aligned and unshifted, with -100 where a token is not trained.
+
+    Args:
+        train_on: `assistant` for each answer whose `weight` is not 0, with its stop token; `last`; or `all` tokens.
+        history: `as-served` trains each answer after the very prompt that serving builds; `as-rendered` gives one row.
+        **template_options: the template's own variables, such as `enable_thinking`.
     """
+    tokenizer = Tokenizer.load(tok)
+    settings = repr((template_options, train_on, history))
+    if (cached := tokenizer.last_chat_encoder) is None or cached[0] != settings:  # Learning a template takes a while.
+        chats = ChatSplitter(tokenizer, template_options, train_on, history)
+        cached = tokenizer.last_chat_encoder = (settings, chats, PieceEncoder(tokenizer))
     try:
-        ids, labels, _ = ChatEncoder(Tokenizer.load(tok), template_options).encode([(messages, tools)])
+        ids, labels = cached[2].encode(cached[1].split(messages, tools))
     except RowError as error:
         raise error.error from None
     return [{"input_ids": ids[i].astype(np.int64), "labels": labels[i].astype(np.int64)} for i in range(len(ids))]
 
 
-class ChatEncoder:
-    """The one path from messages to ids, for training and for prompting."""
+class ChatSplitter:
+    """The one path from messages to rendered text, for training and for prompting.
 
-    def __init__(self, tokenizer: Tokenizer, template_options: Mapping[str, Any]) -> None:
-        self._tokenizer = tokenizer
+    Args:
+        is_plain: use only the definition in turns.py, to check the quicker way against.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        template_options: Mapping[str, Any],
+        train_on: str = "assistant",
+        history: str = "as-served",
+        *,
+        is_plain: bool = False,
+    ) -> None:
+        check_choice("train_on", train_on, ("assistant", "last", "all"))
+        check_choice("history", history, ("as-served", "as-rendered"))
+        self._protect, self._train_on, self._is_plain = tokenizer.exact.protect, train_on, is_plain
+        self._is_as_rendered = history == "as-rendered"
         known = sorted(tokenizer.template.variables - _RESERVED_VARIABLES)
         for name in template_options:
             if name not in known:
                 remedy = suggest(name, known) if known else "It takes none."
                 raise DataError(f"the chat template has no option {name!r}", remedy)
-        self._options = {
-            name: value if name in tokenizer.definition.named_tokens else plain_copy(value, tokenizer.exact.protect)
+        options = {
+            name: value if name in tokenizer.definition.named_tokens else plain_copy(value, self._protect)
             for name, value in template_options.items()
         }
-        self._turns = TurnFinder(tokenizer, self._options)
-
-        added = tokenizer.definition.pipeline["added_tokens"]
-        self._added = any_of([token["content"] for token in added])
-        self._added_spellings = tuple(token["content"] for token in added)
-        newline, word, both = tokenizer.exact.encode(["\n", "a", "\na"], rendered=True).tolist()
-        self._needs_context = newline + word != both or any(token["rstrip"] for token in added)
+        self.traits = Traits(tokenizer, options)
+        self._one_pass = OnePass(self.traits)
 
     def render_prompt(self, messages: Any, tools: Any = None) -> str:
         """The serving prompt, to be encoded with `rendered=True`."""
         cleaned, options = self._clean(messages, tools)
-        return self._tokenizer.template.render(cleaned, options, prompt=True)
+        prompt = self.traits.render(cleaned, options, prompt=True)
+        check_tools(options, prompt)
+        for index, message in enumerate(cleaned):
+            check_rendered(message, index, prompt, with_reasoning=False)
+        return prompt
 
-    def encode(self, chats: Iterable[tuple[Any, Any]]) -> EncodedChats:
-        """Encode `(messages, tools)` pairs. Raises `RowError` with the chat's index."""
-        rows: list[Pieces] = []
-        chat_of_row: list[int] = []
-        for index, (messages, tools) in enumerate(chats):
-            try:
-                found = self._turns.split(*self._clean(messages, tools))
-            except DataError as error:
-                raise RowError(index, error) from None
-            rows += found
-            chat_of_row += [index] * len(found)
-        pieces = Ragged.from_rows([range(len(row)) for row in rows], np.int64)
-        try:
-            ids = self._encode_pieces(rows)
-        except RowError as error:
-            raise RowError(chat_of_row[pieces.rows_of(np.array(error.index))], error.error) from None
-        labels = np.where(np.repeat(pieces.values % 2 == 1, ids.lengths), ids.values, np.int32(IGNORE))
-        offsets = ids.offsets[pieces.offsets]
-        return EncodedChats(Ragged(ids.values, offsets), Ragged(labels, offsets), np.array(chat_of_row, np.int64))
+    def split(self, messages: Any, tools: Any = None, first_trained: int = 0) -> list[Pieces]:
+        """A chat's rows. Answers before message number `first_trained`, from 0, are part of its prompt."""
+        messages, options = self._clean(messages, tools)
+        if self._train_on == "all":
+            return [self._everything(messages, options)]
+        trained = [
+            i for i, m in enumerate(messages) if m["role"] == "assistant" and i >= first_trained and m.get("weight", 1)
+        ]
+        if not trained:
+            raise DataError("the chat has no assistant message to train on", "Add an answer, or remove the chat.")
+        trained = trained[-1:] if self._train_on == "last" else trained
+        pieces = None if self._is_plain else self._one_pass.split(messages, options, trained)
+        if pieces is None and self._is_as_rendered and len(trained) > 1:
+            pieces = self._one_pass.as_rendered(messages, options, trained)
+        return [pieces] if pieces else split_by_prefixes(self.traits, messages, options, trained)
+
+    def _everything(self, messages: list[Message], options: Mapping[str, Any]) -> Pieces:
+        text = self.traits.render(messages, options)
+        check_tools(options, text)
+        for index, message in enumerate(messages):
+            check_rendered(message, index, text, with_reasoning=not self._is_as_rendered)
+        if messages[-1]["role"] == "assistant":
+            content = messages[-1]["content"].rpartition("</think>")[2].strip()
+            start = max(text.rfind(content), 0) if content else 0
+            text = text[:start] + "".join(self.traits.end_answer(text[start:], messages[-1]))
+        return ["", text, ""]
 
     def _clean(self, messages: Any, tools: Any) -> tuple[list[Message], Mapping[str, Any]]:
-        protect = self._tokenizer.exact.protect
-        options = {**self._options, "tools": clean_tools(tools, protect)} if tools else self._options
-        return clean_messages(messages, protect), options
-
-    def _encode_pieces(self, rows: Sequence[Pieces]) -> Ragged:
-        """Pieces are encoded apart, so that no answer merges into its prompt's last token."""
-        pieces = list(itertools.chain.from_iterable(rows))
-        if not self._needs_context:
-            return self._tokenizer.encode_batch(pieces, False, rendered=True)
-        # SentencePiece would start each piece with a space, so each follows some context whose ids are then dropped.
-        contexts = [self._context(*pair) for row in rows for pair in itertools.pairwise(["", *row])]
-        ids = self._tokenizer.encode_batch([c + p for c, p in zip(contexts, pieces, strict=True)], False, rendered=True)
-        dropped = self._tokenizer.encode_batch(contexts, False, rendered=True)
-        positions = np.repeat(ids.offsets[:-1] - dropped.offsets[:-1], dropped.lengths) + np.arange(len(dropped.values))
-        merged = np.flatnonzero(ids.values.take(positions, mode="clip") != dropped.values)
-        if merged.size:
-            cause = "this tokenizer can't encode the answer apart from its prompt"
-            raise RowError(
-                int(dropped.rows_of(merged[0])), DataError(cause, "Remove the answer's leading white space.")
-            )
-        return Ragged.from_lengths(np.delete(ids.values, positions), ids.lengths - dropped.lengths)
-
-    def _context(self, before: str, piece: str) -> str:
-        if not before or not piece or self._added.match(piece):
-            return ""
-        kept = before.rstrip()
-        if kept.endswith(self._added_spellings):
-            token = max(filter(kept.endswith, self._added_spellings), key=len)
-            return token if kept == before else token + "\n"
-        return "\n"
+        tools = clean_tools(tools, self._protect) if tools else None
+        options = {**self.traits.options, "tools": tools} if tools else self.traits.options
+        return clean_messages(messages, self._protect), options

@@ -13,7 +13,7 @@ import orjson
 import tokenizers
 
 from tokenway.core.errors import DataError, RowError
-from tokenway.core.ragged import Ragged
+from tokenway.core.ragged import Array, Ragged
 
 
 class ExactEngine:
@@ -31,6 +31,7 @@ class ExactEngine:
             if token["special"]
         }
         self.spelling = any_of(list(self.special_ids))
+        self._opener = os.path.commonprefix(list(self.special_ids))[:1]
         # Random, so that no text can hold it; letters and digits, so that templates and normalizers leave it alone.
         self.secret = f"q{os.urandom(12).hex()}"
         self._aliases = {spelling: f"{self.secret}s{number}x" for spelling, number in self.special_ids.items()}
@@ -39,6 +40,8 @@ class ExactEngine:
 
     def protect(self, text: str) -> str:
         """Hide the spellings in a user's text, so that they stay text through a template."""
+        if self._opener and self._opener not in text:  # A tenth of the time that the pattern takes.
+            return text
         return self.spelling.sub(lambda found: self._escapes[found[0]], text)
 
     def restore(self, text: str) -> str:
@@ -55,6 +58,13 @@ class ExactEngine:
             again = np.unique(ids.rows_of(special)).tolist()
             changed = [texts[index] for index in again]
         return ids.replace(np.array(again), _encode(self._aliased, changed)) if again else ids
+
+    def encode_with_offsets(self, texts: Sequence[str]) -> tuple[Ragged, list[Array]]:
+        """Plain texts' ids, and for each text an `[n, 2]` array of the characters that each token covers."""
+        _check_characters(texts)
+        encodings = self._aliased.encode_batch(texts, add_special_tokens=False)
+        offsets = [np.array(encoding.offsets, np.int64).reshape(-1, 2) for encoding in encodings]
+        return Ragged.from_rows([encoding.ids for encoding in encodings], np.int32), offsets
 
     @functools.cached_property
     def _aliased(self) -> tokenizers.Tokenizer:
@@ -96,9 +106,13 @@ def _encode(backend: tokenizers.Tokenizer, texts: Sequence[str]) -> Ragged:
     try:
         encodings = backend.encode_batch_fast(texts, add_special_tokens=False)
     except (TypeError, UnicodeError):
-        for index, text in enumerate(texts):
-            if half := re.search("[\ud800-\udfff]", text):
-                cause = f"the text holds half of a surrogate pair, {half[0]!a}, which is not a character"
-                raise RowError(index, DataError(cause, "Remove it, or restore its other half.")) from None
+        _check_characters(texts)
         raise
     return Ragged.from_rows([encoding.ids for encoding in encodings], np.int32)
+
+
+def _check_characters(texts: Sequence[str]) -> None:
+    for index, text in enumerate(texts):
+        if half := re.search("[\ud800-\udfff]", text):
+            cause = f"the text holds half of a surrogate pair, {half[0]!a}, which is not a character"
+            raise RowError(index, DataError(cause, "Remove it, or restore its other half.")) from None

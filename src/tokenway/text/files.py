@@ -59,6 +59,11 @@ def parse_file(files: Files, name: str) -> dict[str, Any]:
     return parsed
 
 
+def with_eos_token(files: Files, spelling: str) -> Files:
+    changed = {name: parse_file(files, name) | {"eos_token": spelling} for name in (SETTINGS, SPECIAL_TOKENS)}
+    return files | {name: orjson.dumps(settings) for name, settings in changed.items()}
+
+
 def _read_folder(folder: Path) -> Files:
     return {name: (folder / name).read_bytes() for name in _NAMES if (folder / name).is_file()}
 

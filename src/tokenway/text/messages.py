@@ -1,4 +1,4 @@
-"""Checking an OpenAI-style conversation and putting it in the form that templates take."""
+"""Checking an OpenAI- or ShareGPT-style conversation, and putting it in the form that templates take."""
 
 from __future__ import annotations
 
@@ -11,7 +11,13 @@ from tokenway.core.errors import DataError, brief, suggest
 
 Message = dict[str, Any]
 
-_ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
+_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
+_OTHER_ROLES = {
+    "human": "user",
+    **dict.fromkeys(("gpt", "chatgpt", "bot", "model", "function_call"), "assistant"),
+    **dict.fromkeys(("observation", "function"), "tool"),
+}
+_OTHER_KEYS = {"from": "role", "value": "content"}
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _MESSAGE_FORM = 'Write a message as {"role": "user", "content": "..."}.'
 _MAX_DEPTH = 100
@@ -29,7 +35,24 @@ def clean_messages(messages: Any, protect: Callable[[str], str]) -> list[Message
             cleaned.append(_clean_message(message, protect))
         except DataError as error:
             raise error.at(f"message {number}") from None
+    if any("tool_calls" in new and "tool_calls" not in old for new, old in zip(cleaned, messages, strict=True)):
+        _link_calls(cleaned)
     return cleaned
+
+
+def _link_calls(messages: list[Message]) -> None:
+    """Give calls and their results the ids and names that ShareGPT lacks and some templates need."""
+    waiting: list[Message] = []
+    count = 0
+    for message in messages:
+        for call in message.get("tool_calls", ()):
+            count += 1
+            call.setdefault("id", f"call{count:05d}")
+        if message["role"] == "tool" and waiting and "tool_call_id" not in message:
+            call = waiting.pop(0)
+            message |= {"tool_call_id": call["id"], "name": message.get("name", tool_name(call))}
+        elif message["role"] != "tool":
+            waiting = list(message.get("tool_calls", ()))
 
 
 def clean_tools(tools: Any, protect: Callable[[str], str]) -> list[Any] | None:
@@ -39,7 +62,10 @@ def clean_tools(tools: Any, protect: Callable[[str], str]) -> list[Any] | None:
         return None
     if not isinstance(tools, list | tuple) or not all(isinstance(tool, Mapping) for tool in tools):
         raise DataError(f"tools is {brief(tools)}", "Give a list of JSON schemas.")
-    return plain_copy(tools, protect)
+    # Templates look for the schema under `function`, where ShareGPT's files have it bare.
+    return plain_copy(
+        [t if "type" in t or "function" in t else {"type": "function", "function": t} for t in tools], protect
+    )
 
 
 def plain_copy(value: Any, protect: Callable[[str], str], depth: int = 0) -> Any:
@@ -57,21 +83,30 @@ def plain_copy(value: Any, protect: Callable[[str], str], depth: int = 0) -> Any
     raise DataError(f"a template can't be given {brief(value)}", "Use strings, numbers, lists and dicts.")
 
 
-def required_texts(message: Message, *, is_answer: bool) -> Iterator[tuple[str, str]]:
+def required_texts(message: Message, *, with_reasoning: bool) -> Iterator[tuple[str, str]]:
     """What a rendering must hold if the template has not dropped part of this message, each with its name."""
     # Templates trim contents, and move or drop the reasoning that is written inside them.
-    reasoning, _, content = message.get("content", "").rpartition("</think>")
-    yield "content", content.strip()
-    if is_answer:
-        yield "reasoning", (message.get("reasoning_content") or reasoning.rpartition("<think>")[2]).strip()
-        for call in message.get("tool_calls", ()):
-            yield "tool call", tool_name(call)
+    yield "content", message["content"].rpartition("</think>")[2].strip()
+    if with_reasoning:
+        yield "reasoning", reasoning_of(message)
+    for call in message.get("tool_calls", ()):
+        yield "tool call", tool_name(call)
+        if isinstance(arguments := function_of(call).get("arguments"), dict):
+            yield from (("tool call's arguments", str(name)) for name in arguments)
+
+
+def reasoning_of(message: Message) -> str:
+    inline = message["content"].rpartition("</think>")[0].rpartition("<think>")[2]
+    return (message.get("reasoning_content") or inline).strip()
+
+
+def function_of(tool: Any) -> Any:
+    """The part of a tool's schema, or of a call, that holds its name."""
+    return tool["function"] if isinstance(tool.get("function"), Mapping) else tool
 
 
 def tool_name(tool: Mapping[str, Any]) -> str:
-    """The name in a tool's schema or in a call."""
-    function = tool.get("function")
-    return str((function if isinstance(function, Mapping) else tool).get("name", ""))
+    return str(function_of(tool).get("name", ""))
 
 
 def _clean_message(given: Any, protect: Callable[[str], str]) -> Message:
@@ -80,24 +115,25 @@ def _clean_message(given: Any, protect: Callable[[str], str]) -> Message:
     if len(given) == 2 and given.get("role") in _ROLES and type(content := given.get("content")) is str:
         return {"role": str(given["role"]), "content": protect(content)}  # Nearly every message.
 
-    message = {str(key).strip().lower(): value for key, value in given.items() if value is not None}
+    named = ((str(key).strip().lower(), value) for key, value in given.items() if value is not None)
+    message = {_OTHER_KEYS.get(key, key): value for key, value in named}
     if "role" not in message:
         raise DataError(f"it has no role, only {brief(list(message))}", _MESSAGE_FORM)
-    message["role"] = role = str(message["role"]).strip().lower()
-    if role not in _ROLES:
+    role = str(message["role"]).strip().lower()
+    message["role"] = _OTHER_ROLES.get(role, role)
+    if message["role"] not in _ROLES:
         raise DataError(f"the role {brief(role)} is unknown", suggest(role, _ROLES))
-    if "function_call" in message:
-        raise DataError("templates don't read 'function_call'", "Move the call into a 'tool_calls' list.")
-    if calls := message.pop("tool_calls", None):
-        message["tool_calls"] = _clean_calls(calls)
-    if "content" in message:
-        message["content"] = _text_of(message["content"])
-    elif calls:
-        message["content"] = ""
-    else:
+    calls = message.pop("tool_calls", None) or _as_calls(message.pop("function_call", []))
+    if "content" not in message and not calls:
         raise DataError(f"it has no content, only {brief(list(message))}", _MESSAGE_FORM)
-    if reasoning := next((message[key] for key in _REASONING_KEYS if message.get(key)), None):
-        message["reasoning_content"] = message["thinking"] = _text_of(reasoning)
+    content = message.get("content", "")
+    parts = _parts_of([{"type": "tool_call", "value": content}] if role == "function_call" else content)
+    message["content"] = "".join(parts["text"])
+    if calls := calls or [call for value in parts["tool_call"] for call in _as_calls(value)]:
+        message["tool_calls"] = _clean_calls(calls)
+    reasoning = next((message[key] for key in _REASONING_KEYS if message.get(key)), "")
+    if reasoning := "".join([*_parts_of(reasoning)["text"], *parts["reasoning"]]):
+        message |= dict.fromkeys(_REASONING_KEYS, reasoning)
     if "weight" in message:
         if message["weight"] not in (0, 1, "0", "1"):
             raise DataError(f"its weight is {brief(message['weight'])}", "Give 1 to train an answer, or 0 not to.")
@@ -105,30 +141,41 @@ def _clean_message(given: Any, protect: Callable[[str], str]) -> Message:
     return plain_copy(message, protect)
 
 
+def _as_calls(value: Any) -> list[Any]:
+    """From one `{"name": ..., "arguments": ...}` or a list of them, perhaps as JSON."""
+    value = _parse_json(value, "a tool call") if isinstance(value, str) else value
+    return [{"type": "function", "function": one} for one in (value if isinstance(value, list) else [value])]
+
+
 def _clean_calls(calls: Any) -> list[Any]:
+    calls = _parse_json(calls, "tool_calls") if isinstance(calls, str) else calls
     if not isinstance(calls, list | tuple) or not all(isinstance(call, Mapping) and tool_name(call) for call in calls):
         remedy = 'Give a list of {"type": "function", "function": {"name": ..., "arguments": ...}}.'
         raise DataError(f"tool_calls is {brief(calls)}", remedy)
     cleaned = plain_copy(calls, str)
     for call in cleaned:
         # Servers hand templates the arguments as an object; a string would be quoted a second time.
-        function = call["function"] if isinstance(call.get("function"), dict) else call
+        function = function_of(call)
         if isinstance(function.get("arguments"), str):
             function["arguments"] = _parse_json(function["arguments"] or "{}", "a tool call's arguments")
     return cleaned
 
 
-def _text_of(content: Any) -> str:
-    """Text parts are joined, because a text-only template would print the list."""
-    if isinstance(content, str):
-        return content
-    if isinstance(content, list | tuple) and all(_is_text_part(part) for part in content):
-        return "".join(part["text"] for part in content)
-    raise DataError(f"{brief(content)} is not text", 'Give a string, or parts like {"type": "text", "text": "..."}.')
-
-
-def _is_text_part(part: Any) -> bool:
-    return isinstance(part, Mapping) and part.get("type") == "text" and isinstance(part.get("text"), str)
+def _parts_of(content: Any) -> dict[str, list[Any]]:
+    """By type. Text parts are joined later, because a text-only template would print the list."""
+    parts: dict[str, list[Any]] = {"text": [], "reasoning": [], "tool_call": []}
+    for part in content if isinstance(content, list | tuple) else [{"type": "text", "text": content}]:
+        name = str(part.get("type")) if isinstance(part, Mapping) else ""
+        kind = "reasoning" if name == "thinking" else name
+        value = next(
+            (part[key] for key in (name, "text", "value") if kind in parts and part.get(key) is not None), None
+        )
+        if value is None or not (isinstance(value, str) or kind == "tool_call"):
+            raise DataError(
+                f"{brief(content)} is not text", 'Give a string, or parts like {"type": "text", "text": "..."}.'
+            )
+        parts[kind].append(value)
+    return parts
 
 
 def _parse_json(text: str, name: str) -> Any:

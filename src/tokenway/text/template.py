@@ -11,6 +11,7 @@ import jinja2
 from jinja2 import meta, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
+from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
@@ -18,18 +19,21 @@ from tokenway.core.errors import DataError
 
 Message = dict[str, Any]
 
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+_LOOP_ATTRIBUTES = frozenset(("first", "last", "index", "index0", "length"))
+_STRING_METHODS = frozenset(("strip", "lstrip", "rstrip", "split", "startswith", "endswith", "replace"))
+
 
 class ChatTemplate:
     """A tokenizer's templates: `default`, and `tool_use` for chats with tools where there is one.
 
     Attributes:
         variables: the names that the templates read, which are the options that they take.
+        tested_strings: what they may look for in a message, such as `</think>`.
     """
 
     def __init__(self, sources: Mapping[str, str], named_tokens: Mapping[str, str]) -> None:
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
-        )
+        environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag])
         environment.filters["tojson"] = _to_json
         # The time is read once, so that the renderings of one chat agree across midnight.
         helpers = {"raise_exception": _raise_exception, "strftime_now": datetime.now().strftime}
@@ -37,7 +41,10 @@ class ChatTemplate:
         try:
             parsed = {name: environment.parse(sources[name]) for name in ("default", "tool_use") if name in sources}
             self.variables = set().union(*map(meta.find_undeclared_variables, parsed.values()))
+            self.tested_strings = set().union(*map(_tested_strings, parsed.values()))
             self._compiled = {name: environment.from_string(tree) for name, tree in parsed.items()}
+        except (RecursionError, SyntaxError):
+            raise DataError("the chat template is nested too deeply", "Simplify it.") from None
         except jinja2.TemplateSyntaxError as error:
             raise DataError(str(error.message), "Correct the template.", f"chat template:{error.lineno}") from None
         self._context = {**environment.globals, **named_tokens, "tools": None, "documents": None}
@@ -53,6 +60,32 @@ class ChatTemplate:
         except Exception as error:  # A template is a program, and can fail in any way.
             remedy = "Change the conversation to fit the template, or use a template that supports it."
             raise DataError(f"the chat template refuses this conversation: {error}", remedy) from None
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """Gives the sandbox's answers, but quickly for the commonest lookups, which are most of a rendering's time."""
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        kind = type(obj)
+        if kind is dict and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if (kind is LoopContext and attribute in _LOOP_ATTRIBUTES) or (kind is str and attribute in _STRING_METHODS):
+            return getattr(obj, attribute)
+        return super().getattr(obj, attribute)
+
+
+def _tested_strings(tree: nodes.Template) -> set[str]:
+    """The strings that a template looks for in others, but for names of keys."""
+    searched: list[nodes.Node] = [
+        node.expr for node in tree.find_all(nodes.Compare) if node.ops[0].op in ("in", "notin")
+    ]
+    searched += [operand.expr for operand in tree.find_all(nodes.Operand) if operand.op in ("eq", "ne")]
+    searched += [
+        node.args[0] for node in tree.find_all(nodes.Call) if node.args and isinstance(node.node, nodes.Getattr)
+    ]
+    searched += [node.node for node in tree.find_all(nodes.Assign)]  # It may be looked for by its variable.
+    strings = {node.value for node in searched if isinstance(node, nodes.Const) and isinstance(node.value, str)}
+    return {text for text in strings if len(text.strip()) > 2 and not (text.isidentifier() and text.islower())}
 
 
 class _GenerationTag(Extension):

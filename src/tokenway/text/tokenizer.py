@@ -13,11 +13,11 @@ import xxhash
 
 from tokenway.core.errors import DataError, RowError, brief, strict_options
 from tokenway.core.ragged import Array, Ragged
-from tokenway.text import files as names
 from tokenway.text.definition import read_definition
 from tokenway.text.exact_engine import ExactEngine
 from tokenway.text.fast_engine import FastEngine
-from tokenway.text.files import Files, find_files, parse_file
+from tokenway.text.files import Files, find_files, with_eos_token
+from tokenway.text.template_sources import with_template
 
 if TYPE_CHECKING:
     from tokenway.text.template import ChatTemplate
@@ -43,15 +43,20 @@ class Tokenizer:
         last = max(model["vocab"].values(), default=0) if isinstance(model["vocab"], dict) else len(model["vocab"]) - 1
         self.vocab_size: int = 1 + max([last, *(self.exact.backend.token_to_id(token["content"]) for token in added)])
         self.bos_id, self.eos_id, pad_id = map(self._named_id, ("bos_token", "eos_token", "pad_token"))
+        self.unknown_id: int | None = model.get("unk_id", self.exact.special_ids.get(model.get("unk_token")))
+        self.last_chat_encoder: tuple[str, Any, Any] | None = None
         self.pad_id = next(number for number in (pad_id, self.eos_id, 0) if number is not None)
 
     @classmethod
     @strict_options
-    def load(cls, source: Any, chat_template: str | None = None, *, eos_token: str | None = None) -> Tokenizer:
+    def load(
+        cls, source: Any, chat_template: str | os.PathLike[str] | None = None, *, eos_token: str | None = None
+    ) -> Tokenizer:
         """Load from a Hugging Face model name, a folder, a `tokenizer.json` or a transformers tokenizer.
 
         Args:
-            chat_template: Jinja source to use in place of the tokenizer's own template.
+            chat_template: in place of the tokenizer's own: Jinja source or its file; `chatml`, `alpaca` or `plain`; or
+                `templates.json:NAME` for one in a file of MindSpeed-LLM's.
             eos_token: the spelling of the end token, in place of the one that the files name.
         """
         if isinstance(source, Tokenizer) and chat_template is None and eos_token is None:
@@ -61,13 +66,9 @@ class Tokenizer:
         try:
             files = dict(source.files) if isinstance(source, Tokenizer) else find_files(source)
             if chat_template is not None:
-                if not isinstance(chat_template, str) or not ("{{" in chat_template or "{%" in chat_template):
-                    raise DataError(f"chat_template is {brief(chat_template)}", "Give the template's Jinja source.")
-                files.pop(names.TOOL_TEMPLATE, None)
-                files[names.TEMPLATE] = chat_template.encode()
+                files = with_template(files, chat_template)
             if eos_token is not None:
-                for file in (names.SETTINGS, names.SPECIAL_TOKENS):
-                    files[file] = orjson.dumps(parse_file(files, file) | {"eos_token": eos_token})
+                files = with_eos_token(files, eos_token)
             tokenizer = cls(files, name)
             if eos_token is not None and tokenizer.eos_id is None:
                 raise DataError(f"eos_token {eos_token!r} is not in the vocabulary", "Give one token's spelling.")
@@ -120,11 +121,26 @@ class Tokenizer:
         return probe.ids[: inside[0]], probe.ids[inside[-1] + 1 :]
 
     @functools.cached_property
+    def pair_wrapping(self) -> tuple[list[int], list[int], list[int], bool]:
+        """The special tokens before, between and after two texts, and whether the second has token type 1."""
+        probe = self.exact.backend.encode("a", "a")
+        first, second = (np.flatnonzero([owner == text for owner in probe.sequence_ids]) for text in (0, 1))
+        ids = probe.ids
+        return ids[: first[0]], ids[first[-1] + 1 : second[0]], ids[second[-1] + 1 :], probe.type_ids[second[0]] == 1
+
+    def closing(self, suffix: list[int]) -> list[int]:
+        """`suffix` or, if it is empty, the end token."""
+        if not suffix and self.eos_id is None:
+            remedy = "Name it with eos_token (--eos-token)."
+            raise DataError(f"the tokenizer {self.name} has no end token to close each text with", remedy)
+        return suffix or [self.eos_id or 0]
+
+    @functools.cached_property
     def template(self) -> ChatTemplate:
         from tokenway.text.template import ChatTemplate  # Plain text needs no Jinja.
 
         if "default" not in self.definition.templates:
-            remedy = "Use an instruction-tuned model's tokenizer, or give chat_template (--chat-template FILE)."
+            remedy = "Use a chat model, or give chat_template (--chat-template): chatml, alpaca, plain or a file."
             raise DataError(f"the tokenizer {self.name} has no chat template", remedy)
         return ChatTemplate(self.definition.templates, self.definition.named_tokens)
 
@@ -136,8 +152,7 @@ class Tokenizer:
     @property
     def token_facts(self) -> dict[str, Any]:
         """What a `Schema` records of the tokenizer."""
-        model, specials = self.definition.pipeline["model"], self.exact.special_ids
-        unknown = {specials.get(model.get("unk_token")), model.get("unk_id")} - {self.eos_id}
+        specials, unknown = self.exact.special_ids, {self.unknown_id} - {self.eos_id}
         mask_id = self._named_id("mask_token") or specials.get("[MASK]", specials.get("<mask>"))
         facts = {"pad_id": self.pad_id, "eos_id": self.eos_id, "mask_id": mask_id, "vocab_size": self.vocab_size}
         return facts | {"special_ids": tuple(sorted(set(specials.values()) - unknown))}
@@ -145,7 +160,7 @@ class Tokenizer:
     def without_fast_engine(self) -> Tokenizer:
         """A twin that sends every text to `tokenizers`, to check this one against."""
         twin = object.__new__(Tokenizer)
-        vars(twin).update(vars(self), engine=self.exact)
+        vars(twin).update(vars(self), engine=self.exact, last_chat_encoder=None)
         return twin
 
     def _named_id(self, role: str) -> int | None:

@@ -1,0 +1,68 @@
+"""The parts of `tokenway stats` in words, and as one self-contained HTML page."""
+
+from __future__ import annotations
+
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+from tokenway.cli.terminal import visible
+
+_MOST_CLASSES = 100
+_SAMPLES = 6
+_MOST_TOKENS_SHOWN = 2000
+
+
+def headline(report: dict[str, Any]) -> list[tuple[str, str]]:
+    lines = [("Kind", report["kind"]), ("Rows", f"{report['rows']:,}"), ("Tokens", f"{report['tokens']:,}")]
+    if report["kind"] not in ("classification", "regression", "sentences", "spans"):
+        lines.append(("Trained", f"{report['trained_tokens']:,} ({report['trained_share']:.1%})"))
+    lines.append(("Records", f"{report['records']:,} read, {report['rejected']:,} rejected"))
+    lines.append(("Row length", ", ".join(f"{name} {value:,.0f}" for name, value in report["lengths"].items())))
+    if at := report.get("at_length"):
+        lines.append((f"Over {at['length']:,}", f"{at['rows_too_long']:,} rows, by {at['tokens_over']:,} tokens"))
+        wastes = (("Waste if padded", at["padding_waste"]), ("Waste if packed", at["packing_waste"]))
+        lines += [(name, f"{waste:.1%}") for name, waste in wastes if waste is not None]
+    return lines
+
+
+def bars(report: dict[str, Any]) -> dict[str, dict[str, int]]:
+    """Each chart's counts, by its title."""
+    charts = {"Rows by length": {f"{one['from']:,} to {one['to']:,}": one["rows"] for one in report["histogram"]}}
+    if classes := report["classes"]:
+        title = (
+            "Classes" if len(classes) <= _MOST_CLASSES else f"The {_MOST_CLASSES} largest of {len(classes):,} classes"
+        )
+        charts[title] = dict(sorted(classes.items(), key=lambda item: -item[1])[:_MOST_CLASSES])
+    return charts
+
+
+def remarks(report: dict[str, Any]) -> list[tuple[str, str]]:
+    """Each thing that was done to records, and the first places where."""
+    groups = [(one["note"], one) for one in report["notes"]] + [
+        (f"rejected: {one['reason']}", one) for one in report["rejects"]
+    ]
+    return [
+        (f"{one['count']:,} × {text}", ", ".join(one["places"]) + ", ..." * (one["count"] > len(one["places"])))
+        for text, one in groups
+    ]
+
+
+def write_page(path: Path, name: str, store: Any, report: dict[str, Any]) -> None:
+    import jinja2
+
+    from tokenway.jobs.views import runs_of, tokenizer_of, view_of
+
+    tokenizer = tokenizer_of(store)
+    rows = sorted({len(store) * sample // _SAMPLES for sample in range(_SAMPLES)})
+    environment = jinja2.Environment(autoescape=True, finalize=lambda value: visible(str(value)))
+    page = environment.from_string((resources.files("tokenway.cli") / "report.html").read_text("utf-8")).render(
+        name=name,
+        headline=headline(report),
+        charts=bars(report),
+        remarks=remarks(report),
+        views=[view_of(store, row, tokenizer) for row in rows],
+        runs=lambda tokens: runs_of(tokens[:_MOST_TOKENS_SHOWN], store.schema.kind),
+        most_tokens=_MOST_TOKENS_SHOWN,
+    )
+    path.write_text(page, "utf-8")

@@ -1,0 +1,46 @@
+"""tokenway stats"""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Option
+
+import tokenway
+from tokenway.cli.options import StorePath
+from tokenway.cli.report import bars, headline, remarks, write_page
+from tokenway.cli.terminal import visible
+
+_BAR_WIDTH = 40
+
+
+def stats(
+    store: StorePath,
+    length: Annotated[int | None, Option(help="Also give the padding and packing waste at this length.")] = None,
+    as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+    html: Annotated[Path | None, Option(metavar="FILE", help="Also write a page with plots and sample rows.")] = None,
+) -> None:
+    """Lengths, classes, and what was dropped, cut or split."""
+    opened = tokenway.Store.open(store)
+    report = tokenway.stats(opened, length)
+    if html:
+        write_page(html, store, opened, report)
+    if as_json:
+        print(json.dumps(report, indent=2))
+    else:
+        _print(report)
+
+
+def _print(report: dict[str, Any]) -> None:
+    for name, value in headline(report):
+        print(f"{name:<18}{value}")
+    for title, counts in bars(report).items():
+        typer.secho(f"\n{title}", bold=True)
+        width, most = max(map(len, counts)), max(*counts.values(), 1)
+        for name, count in counts.items():
+            print(visible(f"{name:>{width}} {count:>11,} {'█' * -(-count * _BAR_WIDTH // most)}".rstrip()))
+    for remark, places in remarks(report):
+        print(visible(f"\n{remark}\n  {places}"))

@@ -1,0 +1,100 @@
+"""CSV and TSV as spreadsheets and scripts save them. Every cell stays the text that it is."""
+
+from __future__ import annotations
+
+import contextlib
+import csv
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from tokenway.core.errors import DataError, brief
+from tokenway.sources.inputs import Input
+from tokenway.sources.options import ReadOptions
+from tokenway.sources.shapes import count_known
+from tokenway.sources.streams import MAX_RECORD_BYTES, Bad, open_bytes, text_lines
+
+_LINES_ABOVE_HEADER = 20
+
+
+def read_delimited(lines: Iterator[str], source: Input, options: ReadOptions) -> Iterator[tuple[int, Any]]:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_BYTES))
+    head = list(itertools.islice(lines, _LINES_ABOVE_HEADER))
+    delimiter, names, skipped = _find_header(head, source, options)
+    is_quoted = options.quoting
+    if is_quoted is None:
+        is_quoted = delimiter != "\t" or _has_quoting(source, options, skipped, len(names))
+    quoting: Any = csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE
+    rows = csv.reader(itertools.chain(head[skipped:], lines), delimiter=delimiter, quoting=quoting, strict=True)
+    width = max((index + 1 for index, name in enumerate(names) if name), default=0)
+    number = skipped + 1
+    try:
+        for cells in rows:
+            if len(cells) > len(names) and any(cells[len(names) :]):
+                cause = f"this row has {len(cells)} cells, and the header {width}"
+                yield number, Bad(DataError(cause, f"Quote the cells that hold {delimiter!r}."), delimiter.join(cells))
+            elif any(map(str.strip, cells)):
+                yield number, {name: cell for name, cell in itertools.zip_longest(names, cells) if name}
+            number = skipped + rows.line_num + 1
+    except csv.Error as error:
+        remedy = "Correct the quotes or, if they are only text, use quoting=False (--no-quoting)."
+        raise DataError(f"this row's quotes are broken ({error})", remedy, source.place(number)) from None
+
+
+def _find_header(head: list[str], source: Input, options: ReadOptions) -> tuple[str, list[str], int]:
+    """The delimiter, the names, and the number of lines through the header. It is the first line with a known name."""
+    delimiters = "\t,;|" if source.format == "tsv" else ",;\t|"
+    filled = [line for line in head if line.strip()] or [""]
+    if options.header:
+        fits = (one for one in delimiters if len(_cells(filled[0], one)) == len(options.header))
+        return next(fits, delimiters[0]), list(options.header), 0
+    for least in (2, 1):  # A title may be one known word, so a header of several names is looked for first.
+        for index, line in enumerate(head):
+            delimiter = max(delimiters, key=lambda one: count_known(_cells(line, one), options))
+            names = [name.strip() for name in _cells(line, delimiter)]
+            if count_known(names, options) >= least or (
+                least == 2 and count_known(names, options) and all(names[:2]) and len(names) > 1
+            ):
+                if repeated := [name for name in names if name and names.count(name) > 1]:
+                    raise DataError(f"two columns are named {repeated[0]!r}", "Rename one.", source.place(index + 1))
+                return delimiter, names, index + 1
+    if not filled[0]:
+        return delimiters[0], [], len(head)
+    found = max((_cells(filled[0], one) for one in delimiters), key=len)
+    remedy = "Say what each is, as in --field text=NAME; or, if there is no header, name the columns with --header."
+    raise DataError(f"no column has a known name; the first line holds {brief(found, 200)}", remedy, source.name)
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    return next(csv.reader([line.rstrip("\n")], delimiter=delimiter), [])
+
+
+def _has_quoting(source: Input, options: ReadOptions, skipped: int, width: int) -> bool:
+    """Spreadsheets quote cells between tabs; GLUE and most scripts never do, so their quotes are text."""
+    with open_bytes(source.path, source.name, options.encoding) as (stream, _):
+        lines = text_lines(stream, source.name)
+        header = list(itertools.islice(lines, skipped))
+        if header and header[-1].startswith('"'):
+            return True
+        with contextlib.suppress(csv.Error):
+            return _shows_quoting(lines, width, source, skipped)
+    return False
+
+
+def _shows_quoting(lines: Iterable[str], width: int, source: Input, skipped: int) -> bool:
+    taken: list[str] = []
+    rows = csv.reader((taken.append(line) or line for line in lines), delimiter="\t", strict=True)  # type: ignore[func-returns-value]
+    is_shown, doubtful = False, 0
+    for cells in rows:
+        raw, text = "".join(taken), "".join(cells)
+        taken.clear()
+        if '"' not in raw:
+            continue
+        if len(cells) != width or raw.count('"') < 2 * text.count('"') + 2:  # A quote that no writer would leave so.
+            return False
+        is_shown |= any(character in text for character in '"\t\n')
+        doubtful = doubtful or skipped + rows.line_num
+    if doubtful and not is_shown:
+        remedy = "Say which with --no-quoting (they are text) or --quoting (they only wrap the cell)."
+        raise DataError("the quotes around a cell may or may not be part of its text", remedy, source.place(doubtful))
+    return is_shown

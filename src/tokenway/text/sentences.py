@@ -1,0 +1,76 @@
+"""Rows for encoders: pairs of texts, tagged words and spans of characters."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+
+from tokenway.core.batch import IGNORE
+from tokenway.core.errors import DataError, RowError, brief
+from tokenway.core.ragged import Array, Ragged
+from tokenway.text.definition import stages
+from tokenway.text.tokenizer import Tokenizer
+
+
+def encode_pairs(
+    tokenizer: Tokenizer, pairs: Sequence[tuple[str, str]], *, is_prefix_lm: bool
+) -> tuple[Ragged, Ragged]:
+    """Ids and token types. A tokenizer with no separator gets EOS. For a prefix-LM, type 1 marks what is trained."""
+    before, between, after, has_types = tokenizer.pair_wrapping
+    first, second = (tokenizer.encode_batch(texts, False) for texts in zip(*pairs, strict=True))
+    first, second = (
+        first.wrap(before, tokenizer.closing(between)),
+        second.wrap([], tokenizer.closing(after) if is_prefix_lm else after),
+    )
+    halves = Ragged.concatenate([first, second]).take(np.arange(2 * len(pairs)).reshape(2, -1).T.ravel())
+    types = np.repeat(np.arange(len(halves)) % 2 * (has_types or is_prefix_lm), halves.lengths).astype(np.uint8)
+    return Ragged(halves.values, halves.offsets[::2]), Ragged(types, halves.offsets[::2])
+
+
+def encode_words(tokenizer: Tokenizer, sentences: Sequence[Sequence[str]], tags: Array) -> tuple[Ragged, Ragged, Array]:
+    """Ids, labels with each word's tag on its first token, and the rows in which a word had to become unknown."""
+    # A byte-level vocabulary knows a word by the space before it.
+    steps = stages(tokenizer.definition.pipeline.get("pre_tokenizer"))
+    space = " " * any(step.get("type") == "ByteLevel" for step in steps)
+    words = Ragged.from_lengths(tags, [len(sentence) for sentence in sentences])
+    try:
+        ids = tokenizer.encode_batch((space + word for word in itertools.chain.from_iterable(sentences)), False)
+    except RowError as error:
+        raise RowError(int(words.rows_of(error.index)), error.error) from None
+    vanished = np.flatnonzero(ids.lengths == 0)
+    if vanished.size:  # Such as a control character. Its tag needs a token, or later tags would shift.
+        if tokenizer.unknown_id is None:
+            raise RowError(int(words.rows_of(vanished[0])), DataError("a word has no token", "Remove it and its tag."))
+        ids = ids.replace(vanished, Ragged.from_rows([[tokenizer.unknown_id]] * len(vanished), np.int32))
+    labels = np.full(len(ids.values), IGNORE, np.int32)
+    labels[ids.offsets[:-1]] = tags
+    offsets, (before, after) = ids.offsets[words.offsets], tokenizer.wrapping
+    labelled = Ragged(labels, offsets).wrap([IGNORE] * len(before), [IGNORE] * len(after))
+    return Ragged(ids.values, offsets).wrap(before, after), labelled, words.rows_of(vanished)
+
+
+def encode_spans(
+    tokenizer: Tokenizer, texts: Sequence[str], spans: Sequence[Sequence[tuple[int, int, int]]]
+) -> tuple[Ragged, Ragged, list[int]]:
+    """From `(type, start, end)` in characters, end excluded: ids, `(type, first token, last token)`, and for each span
+    that was widened to whole tokens, its row.
+    """
+    ids, offsets = tokenizer.exact.encode_with_offsets(texts)
+    before, after = tokenizer.wrapping
+    rows, widened = [], []
+    for row, (text, listed, (starts, ends)) in enumerate(
+        zip(texts, spans, (pairs.T for pairs in offsets), strict=True)
+    ):
+        if listed and not len(starts):
+            raise RowError(row, DataError(f"the text {brief(text)} has spans, but no token", "Remove the record."))
+        triples = []
+        for kind, start, end in listed:
+            first = min(int(np.searchsorted(ends, start, "right")), len(ends) - 1)
+            last = max(int(np.searchsorted(starts, end, "left")) - 1, first)
+            if text[starts[first] : ends[last]].strip() != text[start:end].strip():
+                widened.append(row)
+            triples += [kind, first + len(before), last + len(before)]
+        rows.append(triples)
+    return ids.wrap(before, after), Ragged.from_rows(rows, np.int32), widened
