@@ -11,11 +11,14 @@ if TYPE_CHECKING:
     from tokenway.batching.loader import Loader as Loader
     from tokenway.core.batch import Batch as Batch
     from tokenway.core.errors import DataError as DataError
+    from tokenway.jobs.convert import convert as convert
     from tokenway.jobs.custom_generate import custom_generate as custom_generate
+    from tokenway.jobs.export import export as export
     from tokenway.jobs.generate import Generation as Generation
     from tokenway.jobs.generate import generate as generate
     from tokenway.jobs.prepare import prepare as prepare
     from tokenway.jobs.prompts import encode_prompts as encode_prompts
+    from tokenway.jobs.score import score as score
     from tokenway.jobs.stats import stats as stats
     from tokenway.jobs.verify import verify as verify
     from tokenway.sampling.backends import Sampled as Sampled
@@ -44,13 +47,16 @@ _MODULES = {
     "Store": "store.store",
     "Tokenizer": "text.tokenizer",
     "collate": "batching.collate",
+    "convert": "jobs.convert",
     "custom_generate": "jobs.custom_generate",
     "encode_chat": "text.chat",
     "encode_prompts": "jobs.prompts",
+    "export": "jobs.export",
     "generate": "jobs.generate",
     "prepare": "jobs.prepare",
     "process_logits": "sampling.functions",
     "sample": "sampling.functions",
+    "score": "jobs.score",
     "stats": "jobs.stats",
     "verify": "jobs.verify",
     "verify_draft": "sampling.draft",
