@@ -7,8 +7,15 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from tokenway import processors as processors
+    from tokenway.batching.batch_order import BatchOrder as BatchOrder
     from tokenway.batching.collate import collate as collate
+    from tokenway.batching.isolation import check_isolation as check_isolation
     from tokenway.batching.loader import Loader as Loader
+    from tokenway.batching.mix import mix as mix
+    from tokenway.batching.pack import pack as pack
+    from tokenway.batching.subset import split as split
+    from tokenway.batching.subset import subset as subset
+    from tokenway.batching.windows import windows as windows
     from tokenway.core.batch import Batch as Batch
     from tokenway.core.errors import DataError as DataError
     from tokenway.jobs.custom_generate import custom_generate as custom_generate
@@ -32,6 +39,7 @@ __version__ = "0.1.0"
 # Each name's module is imported on first use, so a program pays only for the parts that it calls.
 _MODULES = {
     "Batch": "core.batch",
+    "BatchOrder": "batching.batch_order",
     "DataError": "core.errors",
     "Detokenizer": "text.detokenizer",
     "Generation": "jobs.generate",
@@ -41,15 +49,21 @@ _MODULES = {
     "SamplingParams": "sampling.params",
     "Store": "store.store",
     "Tokenizer": "text.tokenizer",
+    "check_isolation": "batching.isolation",
     "collate": "batching.collate",
     "custom_generate": "jobs.custom_generate",
     "encode_chat": "text.chat",
     "encode_prompts": "jobs.prompts",
     "generate": "jobs.generate",
+    "mix": "batching.mix",
+    "pack": "batching.pack",
     "prepare": "jobs.prepare",
     "process_logits": "sampling.functions",
     "sample": "sampling.functions",
+    "split": "batching.subset",
+    "subset": "batching.subset",
     "verify_draft": "sampling.draft",
+    "windows": "batching.windows",
 }
 __all__ = list(_MODULES)
 
