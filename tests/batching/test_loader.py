@@ -1,6 +1,6 @@
 import itertools
-import json
 import random
+import threading
 
 import numpy as np
 import pytest
@@ -8,26 +8,9 @@ import torch
 import transformers
 
 import tokenway as tw
+from tests.batching.rows import Foreign, counting, made_up, numbered, order, plain, schema_for, steps
 from tests.conftest import ROOT
-
-
-def numbered(count):
-    return [{"input_ids": [number] * (2 + number % 5)} for number in range(count)]
-
-
-def steps(rows, world_size=1, state=None, **options):
-    """An epoch's steps, each a list of the ranks' batches; and the state after each."""
-    loaders = [tw.Loader(rows, rank=rank, world_size=world_size, **options) for rank in range(world_size)]
-    for loader in loaders if state else ():
-        loader.load_state_dict(state)
-    for batches in zip(*loaders, strict=True):
-        states = [json.loads(json.dumps(loader.state_dict())) for loader in loaders]
-        assert states == states[:1] * world_size
-        yield batches, states[0]
-
-
-def order(epoch):
-    return [int(row) for batches, _ in epoch for batch in batches for row in batch.rows if row >= 0]
+from tests.stores import write_store
 
 
 def test_each_row_once_for_any_sizes_in_an_order_that_ignores_them():
@@ -58,7 +41,8 @@ def test_resuming_at_every_step_at_another_size():
 
 
 def test_the_shuffle_is_even_and_pinned():
-    assert order(steps(numbered(10), seed=7)) == [8, 3, 4, 1, 9, 6, 2, 5, 0, 7]
+    assert order(steps(numbered(10), seed=7)) == [0, 5, 4, 6, 3, 2, 8, 7, 9, 1]
+    assert next(iter(tw.BatchOrder(10**11, 3, consumed_samples=10**11 + 5))) == [16837251584, 79107974611, 3418027116]
     firsts = np.bincount([next(iter(tw.Loader(numbered(5), 1, seed=seed))).rows[0] for seed in range(1000)])
     assert 150 < firsts.min() <= firsts.max() < 250
 
@@ -74,12 +58,6 @@ def test_a_state_is_refused_if_the_data_or_the_order_changed():
             loader.load_state_dict(state)
 
 
-def test_masks_come_from_lengths():
-    batch = tw.collate([{"input_ids": [7, 2]}, {"input_ids": [2, 0, 2]}], pad_id=2)
-    assert batch["labels"].tolist() == [[7, 2, -100], [2, 0, 2]]
-    assert batch["attention_mask"].tolist() == [[1, 1, 0], [1, 1, 1]]
-
-
 def test_batches_from_a_store_equal_transformers_and_are_never_overwritten(tmp_path, smollm):
     store = tw.prepare(ROOT / "examples/chats.jsonl", tmp_path, smollm)
     peer = transformers.DataCollatorForSeq2Seq(transformers.AutoTokenizer.from_pretrained(smollm.name))
@@ -87,3 +65,150 @@ def test_batches_from_a_store_equal_transformers_and_are_never_overwritten(tmp_p
     for batch in list(itertools.chain(loader, loader)):
         rows = [{name: values.tolist() for name, values in store[row].items()} for row in batch.rows]
         torch.testing.assert_close(dict(batch), dict(peer(rows)))
+
+
+@pytest.mark.parametrize(("count", "stop", "before", "after"), [(20, 6, 1, 1), (16, 8, 2, 4)])
+def test_resuming_gives_exactly_the_other_rows(count, stop, before, after):
+    first = list(steps(numbered(count), before, batch_size=2))[: stop // 2 // before]
+    rest = order(steps(numbered(count), after, first[-1][1], batch_size=2))
+    assert len(rest) == count - stop and sorted(order(first) + rest) == list(range(count))
+
+
+def contents(epoch):
+    """Each row's tokens and labels, without padding."""
+    lines = ((batch, line) for batches, _ in epoch for batch in batches for line in np.flatnonzero(batch.rows >= 0))
+    return [
+        [batch[name][line, : batch.lengths[line]].tolist() for name in ("input_ids", "labels")] for batch, line in lines
+    ]
+
+
+@pytest.mark.parametrize("options", [{}, {"group_by_length": 8}, {"mlm_probability": 0.5, "special_ids": []}])
+def test_resuming_through_views_at_every_step_of_a_later_epoch(options, tmp_path):
+    store = write_store(tmp_path, made_up("text", 12), schema_for("text", mask_id=1))
+    rows = tw.mix([tw.pack(store, 16), tw.windows(store, 16)], size=19)
+    options = options | {"layout": "padded"}
+    epoch = list(steps(rows, 2, batch_size=2, consumed_samples=38, **options))
+    assert contents(epoch) != contents(steps(rows, **options))
+    for done, (_, state) in enumerate(epoch[:-1], 1):
+        for other in ({"batch_size": 1}, {"max_tokens": 40}):
+            assert contents(epoch[:done]) + contents(steps(rows, 3, state, **other, **options)) == contents(epoch)
+    for batches, _ in epoch if "mlm_probability" in options else ():
+        assert batches[0].num_items == sum((batch["labels"] != -100).sum() for batch in batches)
+
+
+def test_states_of_every_version_are_read(tmp_path):
+    store = write_store(tmp_path, counting([n % 7 + 1 for n in range(30)]), schema_for("text"))
+    parts = [tw.pack(tw.split(store)[0], 6), tw.windows(store, 6), tw.subset(numbered(4), [1, 2])]
+    loader = tw.Loader(tw.mix(parts), 2, seed=5, layout="padded")
+    version_1 = {"version": 1, "epoch": 2, "position": 7, "rows": 39, "order": "tokenway", "shuffle": True, "seed": 5}
+    version_1 |= {"group": 0, "data": "7d4028bbc7b98e6a", "megatron": None}
+    loader.load_state_dict(version_1)
+    assert next(iter(loader))["input_ids"].tolist() == [[25, 26, 27, 28, 60, 61], [2, 2, 2, 2, 0, 0]]
+    with pytest.raises(tw.DataError, match="Upgrade"):
+        loader.load_state_dict({"version": 2})
+
+
+def test_a_state_loaded_during_an_epoch_takes_effect_at_once():
+    loader = tw.Loader(numbered(9), 2, shuffle=False, prefetch=3)
+    batches, start = iter(loader), loader.state_dict()
+    next(batches)
+    loader.load_state_dict(start)
+    assert [batch.rows[0] for batch in batches] == [0, 2, 4, 6, 8]
+
+
+@pytest.mark.parametrize("layout", ["padded", "flat"])
+def test_a_token_budget_holds_for_any_sizes(layout):
+    rng = random.Random(1)
+    for _ in range(15):
+        kind, count, world_size = rng.choice(["text", "preference"]), rng.choice([1, 7, 60, 2500]), rng.randint(1, 4)
+        rows, budget = tw.subset(made_up(kind, 50), rng.choices(range(50), k=count)), rng.randint(40, 400)
+        options = {"max_tokens": budget, "layout": layout, "pad_to_multiple_of": 4 if layout == "padded" else 1}
+        epoch = list(steps(rows, world_size, **options))
+        assert order(epoch) == order(steps(rows, batch_size=500))
+        assert len(epoch) == len(tw.Loader(rows, rank=0, world_size=world_size, **options))
+        sizes = [batch["input_ids"].size for batches, _ in epoch for batch in batches]
+        assert max(sizes) <= budget and all(size > budget / 3 - 24 for size in sizes[:-world_size])
+        assert order(epoch[:1]) + order(steps(rows, world_size, epoch[0][1], **options))[
+            : count - len(order(epoch[:1]))
+        ] == order(epoch)
+
+
+def test_flat_batches_keep_to_a_fixed_shape_or_a_budget():
+    rows = made_up("chat", 99)
+    for batch_size in (None, 3, 50):
+        epoch = list(steps(rows, 2, batch_size=batch_size, layout="flat", total_length=64))
+        assert {batch["input_ids"].shape for batches, _ in epoch for batch in batches} == {(1, 64)}
+        assert sorted(order(epoch)) == list(range(99))
+    for options in (
+        {"pad_to_multiple_of": 16},
+        {"buckets": [6, 12]},
+        {"layout": "megatron", "packed": True, "cp_size": 2},
+    ):
+        loader = tw.Loader(rows, max_tokens=60, **{"layout": "flat"} | options)
+        assert max(batch["labels"].size for batch in loader) <= 60 // options.get("cp_size", 1)
+
+
+def test_grouping_by_length_saves_padding_and_is_pinned():
+    rows = made_up("text", 1000, longest=100)
+    plain_epoch, grouped = list(steps(rows)), list(steps(rows, group_by_length=True))
+    assert sorted(order(grouped)) == list(range(1000))
+    padding = [sum((b[0]["attention_mask"] == 0).sum() for b, _ in epoch) for epoch in (plain_epoch, grouped)]
+    assert padding[1] < padding[0] / 8
+    assert order(steps(numbered(10), seed=7, group_by_length=5)) == [4, 3, 6, 0, 5, 1, 2, 7, 8, 9]
+
+
+def test_balancing_evens_the_ranks_and_keeps_each_steps_rows():
+    rows = made_up("text", 403, longest=100)
+    epochs = [list(steps(rows, 4, balance=balance)) for balance in (False, True)]
+    assert [sorted(order([step])) for step in epochs[0]] == [sorted(order([step])) for step in epochs[1]]
+    gaps = [sum(np.ptp([batch.lengths.sum() for batch in batches]) for batches, _ in epoch) for epoch in epochs]
+    assert gaps[1] < gaps[0] / 8
+
+
+def test_prefetching_changes_neither_batches_nor_state_and_leaves_no_thread():
+    for (ahead, state), (direct, expected) in zip(steps(numbered(50), prefetch=4), steps(numbered(50)), strict=True):
+        assert plain(ahead[0]) == plain(direct[0]) and state == expected
+    next(iter(tw.Loader(numbered(50), 1, prefetch=2)))
+    for thread in threading.enumerate():
+        if thread.name.startswith("tokenway-prefetch"):
+            thread.join(30)
+            assert not thread.is_alive()
+
+
+def test_an_error_in_the_background_reaches_the_caller_in_its_turn():
+    class Failing(Foreign):
+        def locate(self, indices):
+            if 1500 in indices:
+                raise OSError("the disk is gone")
+            return super().locate(indices)
+
+    loader, delivered = tw.Loader(Failing(numbered(2000), "int32"), 256, shuffle=False, prefetch=3), 0
+    with pytest.raises(OSError, match="the disk is gone"):
+        for batch in loader:
+            delivered += len(batch.rows)
+    assert delivered == loader.consumed_samples == 1024
+
+
+def test_memory_is_pinned_where_there_is_an_accelerator(monkeypatch):
+    assert next(iter(tw.Loader(numbered(3), pin_memory=True)))["labels"].is_pinned() == torch.accelerator.is_available()
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: "pinned")
+    (batch,) = tw.Loader(numbered(3), pin_memory=True, layout="flat", prefetch=1)
+    assert (batch["labels"], batch["max_length_q"], batch.num_items) == ("pinned", 4, 6)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"shufle": False}, "Did you mean 'shuffle'"),
+        ({"batch_size": 0}, "batch_size is 0"),
+        ({"batch_size": 10, "drop_last": True}, "all 9 rows would be dropped"),
+        ({"world_size": 2}, "without rank"),
+        ({"max_tokens": 5}, "row 4: it has 6 tokens"),
+        ({"length": 1, "overflow": "drop"}, "no rows"),
+        ({"order": "megatron-single", "balance": True}, "Megatron's orders take no"),
+    ],
+)
+def test_a_mistake_is_named(options, message):
+    with pytest.raises(tw.DataError, match=message):
+        tw.Loader(numbered(9), **options)

@@ -1,84 +1,103 @@
-"""The one collator: located rows to a batch."""
+"""A list of dicts to a batch."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+import functools
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from tokenway.batching.gather import ITEM_TYPES, gather_padded
-from tokenway.batching.listed import ListedRows
-from tokenway.core.batch import IGNORE, Batch
-from tokenway.core.errors import DataError, check_choice, check_int, check_options
-from tokenway.core.ragged import Array
-from tokenway.core.rows import Spans
+from tokenway.batching.collator import Collator
+from tokenway.batching.dicts import Columns, Parsed, columns_of, depth, parse
+from tokenway.batching.listed import Listed
+from tokenway.batching.options import COLLATE_OPTIONS
+from tokenway.core.batch import Batch
+from tokenway.core.errors import DataError, check_int, check_options
+from tokenway.core.schema import Field, Schema
 
-_OUTPUTS = ("input_ids", "attention_mask", "labels", "position_ids")
-
-
-def collate(rows: Sequence[Mapping[str, Any]], pad_id: int = 0, **options: Any) -> Batch:
-    """A batch from dicts of `input_ids` and, if not every token is trained, `labels`. Options are `Collator`'s."""
-    collator = Collator.from_options({"pad_id": pad_id, **options})
-    listed = ListedRows(rows)
-    indices = np.arange(len(listed))
-    located = listed.locate(indices)
-    collator.check(located, indices)
-    return collator.gather(located, indices, int(listed.count_trained(indices).sum()))
+_OPTIONS = dict.fromkeys((*COLLATE_OPTIONS, "kind", "extras", "position"))
 
 
-@dataclass(frozen=True, kw_only=True)
-class Collator:
-    """Makes int64 `[B, L]` `input_ids`, `attention_mask` and `labels` (unshifted; -100 on padding).
+def collate(
+    rows: Sequence[Mapping[str, Any]],
+    pad_id: int = 0,
+    layout: str | None = None,
+    *,
+    kind: str | None = None,
+    extras: Collection[str] = (),
+    position: int = 0,
+    **options: Any,
+) -> Batch:
+    """A batch from dicts of lists, arrays or tensors: a `collate_fn` or `data_collator`.
 
-    Attributes:
-        padding_side: `left` also gives `position_ids`, since a model would count positions from the padding.
-        pad_to_multiple_of: L is the longest row, rounded up to a multiple of this.
-        return_tensors: `np` or `pt`.
+    The rows' fields show their kind. Any other array of numbers goes to the model, padded on every axis; single values
+    and strings go to `batch.extras`. `input_ids` with a sequence for each choice give `[B, choices, L]`.
+
+    Args:
+        layout: `padded`, `flat` or `megatron`. By default `flat` for packed rows, and otherwise `padded`.
+        kind: for rows whose fields don't settle it: `tagging` (which looks like `chat`), `sentences` (like `text` or
+            `prefix_lm`) and `seq2seq` (like `chat`, if every row's labels are as long as its ids).
+        extras: array fields to keep from the model.
+        position: the first row's place in the run, which seeds masking.
+        **options: see `CollateOptions`.
     """
+    check_options(options, _OPTIONS)
+    columns = columns_of(rows)
+    options["pad_id"], options["layout"] = pad_id, layout
+    extras = (extras,) if isinstance(extras, str) else extras
+    if "input_ids" in columns and depth(columns["input_ids"][0]) == 2:
+        return _collate_choices(columns, extras, options)
+    parsed = parse(columns, kind, extras, is_masked=bool(options.get("mlm_probability")))
+    collator, position = _collator_for(parsed, options), check_int("position", position)
+    if not collator.has_limit:
+        indices = np.arange(len(rows))
+        return collator.gather(collator.prepare(parsed.pieces(), indices, position), indices)
+    view = collator.fit(Listed(parsed, options.get("special_ids")))
+    if len(indices := np.arange(len(view))):
+        batch = collator.gather(collator.prepare(view.pieces(indices), indices, position), view.origins(indices))
+    else:
+        batch = collator.take(view, np.array([-1]))
+    batch.losses = view.losses
+    return batch
 
-    pad_id: int
-    layout: str = "padded"
-    padding_side: str = "right"
-    pad_to_multiple_of: int = 1
-    return_tensors: str = "np"
 
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "pad_id", check_int("pad_id", self.pad_id))
-        check_choice("layout", self.layout, ("padded",))
-        check_choice("padding_side", self.padding_side, ("right", "left"))
-        check_int("pad_to_multiple_of", self.pad_to_multiple_of, 1, 1 << 24)
-        check_choice("return_tensors", self.return_tensors, ("np", "pt"))
+def _collator_for(parsed: Parsed, options: dict[str, Any]) -> Collator:
+    shape = parsed.kind, tuple(parsed.fields.items()), parsed.bounds is not None, parsed.is_joined
+    try:
+        return _kept_collator(*shape, **options)
+    except TypeError:  # An option is a list or a dict, which can't be a key.
+        return _kept_collator.__wrapped__(*shape, **options)
 
-    @classmethod
-    def from_options(cls, options: Mapping[str, Any], others: Sequence[str] = ()) -> Collator:
-        """None means the default. `others` are the caller's own options, to suggest for a misspelt one."""
-        check_options(options, [*(field.name for field in fields(cls)), *others])
-        return cls(**{name: value for name, value in options.items() if value is not None or name == "pad_id"})
 
-    def check(self, located: Mapping[str, Spans], rows: Array) -> None:
-        """What `gather` relies on, checked once for any number of batches."""
-        assert all(spans.dtype == ITEM_TYPES[spans.dtype.itemsize] for spans in located.values())
-        ids = located["input_ids"].lengths
-        labels = located.get("labels", located["input_ids"]).lengths
-        for bad in np.flatnonzero((ids != labels) | (ids == 0))[:1]:
-            cause = f"it has {ids[bad]} input_ids" + (f" and {labels[bad]} labels" if "labels" in located else "")
-            raise DataError(cause, "Give each row at least one token, and one label a token.", f"row {rows[bad]}")
+@functools.lru_cache(maxsize=64, typed=True)  # Checking the options takes as long as collating a small batch.
+def _kept_collator(
+    kind: str, fields: tuple[tuple[str, Field], ...], is_packed: bool, is_joined: bool, **options: Any
+) -> Collator:
+    return Collator(Schema(kind, dict(fields)), is_packed, is_joined, options)
 
-    def gather(self, located: Mapping[str, Spans], rows: Array, num_items: int) -> Batch:
-        ids = located["input_ids"]
-        labels = located.get("labels", ids)
-        lengths = ids.lengths.copy()
-        width = -(-int(lengths.max()) // self.pad_to_multiple_of) * self.pad_to_multiple_of
-        pad_left = self.padding_side == "left"
-        out = np.empty((3 + pad_left, len(lengths), width), np.int64)
-        id_size, label_size = ids.dtype.itemsize, labels.dtype.itemsize
-        gather_padded(ids.addresses, id_size, labels.addresses, label_size, lengths, self.pad_id, pad_left, out)
-        batch = Batch.of(dict(zip(_OUTPUTS, out, strict=False)), rows=rows, lengths=lengths, num_items=num_items)
-        return batch.tensors() if self.return_tensors == "pt" else batch
 
-    def filler(self, num_items: int) -> Batch:
-        """One row with no trained token. It has one visible token, since attention over none gives NaN."""
-        located = ListedRows([{"input_ids": [self.pad_id], "labels": [IGNORE]}]).locate(np.arange(1))
-        return self.gather(located, np.array([-1]), num_items)
+def _collate_choices(columns: Columns, extras: Collection[str], options: dict[str, Any]) -> Batch:
+    """Each choice is collated as a row of its own. A choice that a row lacks is all padding."""
+    counts = np.array([len(choices) for choices in columns["input_ids"]])
+    names = [name for name in ("input_ids", "token_type_ids", "attention_mask") if name in columns]
+    choices: Columns = {name: [choice for row in columns.pop(name) for choice in row] for name in names}
+    if any(len(column) != counts.sum() for column in choices.values()):
+        raise DataError(
+            f"{' and '.join(names)} differ in their number of choices", "Give one sequence for each choice."
+        )
+    listed = Listed(parse(choices, "sentences"), options.get("special_ids"))
+    collator = Collator.of(listed, **options | {"return_tensors": "np"})
+    view = collator.fit(listed)
+    if len(view) < len(listed):
+        raise DataError("the overflow rule would drop one of a row's choices", "Use 'truncate' or 'cut'.")
+    is_real = np.arange(counts.max()) < counts[:, None]
+    lines = collator.take(view, np.where(is_real, np.cumsum(is_real).reshape(is_real.shape) - 1, -1).ravel())
+    kind = None if "label" in columns or "labels" in columns else "sentences"
+    rest = Listed(parse(columns | {"input_ids": [[0]] * len(counts)}, kind, extras))
+    batch = Collator.of(rest, pad_values=options.get("pad_values")).take(rest, np.arange(len(counts)))
+    batch |= {name: values.reshape(*is_real.shape, -1) for name, values in lines.items()}
+    batch["attention_mask"][~is_real] = 0
+    batch.lengths = batch.sequence_lengths = lines.lengths.reshape(is_real.shape) * is_real
+    batch.losses = view.losses
+    return batch.tensors() if options.get("return_tensors") == "pt" else batch

@@ -1,4 +1,4 @@
-"""The kernel that copies rows from wherever they lie into a batch."""
+"""The kernels that write a batch's arrays. Each element is written once."""
 
 from __future__ import annotations
 
@@ -10,50 +10,73 @@ from tokenway.core.batch import IGNORE
 from tokenway.core.jit import kernel, pointer, subroutine
 from tokenway.core.ragged import Array
 
-# The dtypes that `_widen` reads, by their size in bytes.
-ITEM_TYPES = {2: np.dtype(np.uint16), 4: np.dtype(np.int32), 8: np.dtype(np.int64)}
+READABLE = tuple(map(np.dtype, (np.uint8, np.uint16, np.int32, np.int64)))  # `place_runs` tells them apart by size.
 
 
 @kernel
-def gather_padded(
-    ids: Array,
-    id_size: int,
-    labels: Array,
-    label_size: int,
+def place_runs(
+    addresses: Array,
+    sizes: Array,
+    itemsize: int,
+    starts: Array,
     lengths: Array,
-    pad_id: int,
-    pad_left: bool,
+    skip: int,
+    shift: int,
+    fill: int,
     out: Array,
 ) -> None:
-    """Write every element of `out`, int64 `[3, B, L]`: input ids, attention mask, labels; `[4, B, L]` adds positions.
+    """Copy run `i`, of `sizes[i]` values, into the `lengths[i]` places of int64 `out` from the ascending `starts[i]`.
 
-    `ids` and `labels` hold each row's address, and no length is over L.
+    A run's first `skip` values are left out, and the rest stand `shift` places early. All other places get `fill`.
     """
-    width = out.shape[2]
-    for row in range(len(lengths)):
-        length = lengths[row]
-        first = width - length if pad_left else 0
-        padding = 0 if pad_left else length
-        _widen(ids[row], id_size, out[0, row, first : first + length])
-        _fill(out[0, row, padding : padding + width - length], pad_id)
-        _fill(out[1, row, first : first + length], 1)
-        _fill(out[1, row, padding : padding + width - length], 0)
-        _widen(labels[row], label_size, out[2, row, first : first + length])
-        # With padding on the left, the first token would be predicted from padding.
-        _fill(out[2, row, padding : padding + width - length + (first > 0)], IGNORE)
-        if len(out) > 3:
-            for column in range(width):
-                out[3, row, column] = max(column - first, 0) * out[1, row, column]
+    done = 0
+    for run in range(len(starts)):
+        count = min(sizes[run], lengths[run] + shift) - skip
+        if count > 0:
+            start, address = starts[run] + skip - shift, addresses[run] + skip * itemsize
+            _fill(out[done:start], fill)
+            done = start + count
+            if itemsize == 1:
+                _copy(pointer(address, np.uint8), out[start:done])
+            elif itemsize == 2:
+                _copy(pointer(address, np.uint16), out[start:done])
+            elif itemsize == 4:
+                _copy(pointer(address, np.int32), out[start:done])
+            else:
+                _copy(pointer(address, np.int64), out[start:done])
+    _fill(out[done:], fill)
 
 
-@subroutine
-def _widen(address: int, itemsize: int, target: Array) -> None:
-    if itemsize == 2:
-        _copy(pointer(address, np.uint16), target)
-    elif itemsize == 4:
-        _copy(pointer(address, np.int32), target)
-    else:
-        _copy(pointer(address, np.int64), target)
+@kernel
+def place_ramps(starts: Array, lengths: Array, first: int, step: int, out: Array) -> None:
+    """Count from `first` by `step` in each run, and put 0 between them: positions, or with no step a mask."""
+    done = 0
+    for run in range(len(starts)):
+        _fill(out[done : starts[run]], 0)
+        done = starts[run] + lengths[run]
+        target, value = out[starts[run] : done], first
+        for i in range(len(target)):
+            target[i] = value
+            value += step
+    _fill(out[done:], 0)
+
+
+@kernel
+def count_trained(labels: Array, first_column: int) -> int:
+    count = 0
+    for line in range(len(labels)):
+        targets = labels[line, first_column:]
+        for i in range(len(targets)):
+            count += targets[i] != IGNORE
+    return count
+
+
+@kernel
+def move_ignored_to_mask(labels: Array, loss_mask: Array) -> None:
+    for i in range(len(labels)):
+        is_trained = labels[i] != IGNORE
+        loss_mask[i] = is_trained
+        labels[i] = labels[i] if is_trained else 0
 
 
 @subroutine(inline="always")

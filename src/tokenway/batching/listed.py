@@ -1,65 +1,61 @@
-"""Rows held as Python dicts, in the form that the collator gathers from."""
+"""A list of dicts, as a view."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import xxhash
 
-from tokenway.core.errors import DataError, brief
-from tokenway.core.ragged import Array, Ragged
-from tokenway.core.rows import Spans
-from tokenway.core.schema import Field, Schema
-
-_FIELDS = ("input_ids", "labels")
-
-
-def _read_fields(rows: Sequence[Mapping[str, Any]]) -> dict[str, Ragged]:
-    """Checked int64 copies of the rows' `input_ids`, and their `labels` if they have any."""
-    if isinstance(rows, Mapping) or not len(rows):
-        raise DataError(f"rows is {brief(rows)}", "Give a list of dicts, each with input_ids.")
-    names = [name for name in _FIELDS if name == "input_ids" or (isinstance(rows[0], Mapping) and name in rows[0])]
-    for index, row in enumerate(rows):
-        if not isinstance(row, Mapping) or row.keys() - {"attention_mask"} != set(names):
-            found = list(row) if isinstance(row, Mapping) else row
-            raise DataError(f"it holds {brief(found)}", f"Give each row just the fields {names}.", f"row {index}")
-        if "attention_mask" in row and not np.all(np.asarray(row["attention_mask"])):
-            raise DataError("its attention_mask shows padding", "Give rows without padding.", f"row {index}")
-    return {name: Ragged.from_ids([row[name] for row in rows], name) for name in names}
+from tokenway.batching.dicts import Parsed
+from tokenway.batching.options import checked_ids
+from tokenway.batching.pieces import OBJECT, Pieces, count_labels, sum_by
+from tokenway.batching.view import View
+from tokenway.core.ragged import Array
+from tokenway.core.schema import Schema
 
 
-class ListedRows:
-    """A list of rows, copied once into ragged arrays."""
+class Listed(View):
+    """Rows that were copied once into ragged arrays."""
 
-    def __init__(self, rows: Sequence[Mapping[str, Any]]) -> None:
-        self._fields = _read_fields(rows)
-        self.schema = Schema(
-            "chat" if "labels" in self._fields else "text", dict.fromkeys(self._fields, Field("int64"))
-        )
+    def __init__(self, parsed: Parsed, special_ids: Iterable[int] | None = None) -> None:
+        special = checked_ids(() if special_ids is None else special_ids)
+        self._remake = functools.partial(Listed, parsed, special)
+        self._parsed, self._values, self._bounds = parsed, parsed.values, parsed.bounds
+        self.schema = Schema(parsed.kind, parsed.fields, special_ids=special)
+        self.is_packed, self.is_joined = parsed.bounds is not None, parsed.is_joined
 
     def __len__(self) -> int:
-        return len(self._fields["input_ids"])
+        return len(next(iter(self._values.values()))) if self._bounds is None else len(self._bounds) - 1
+
+    def pieces(self, indices: Array, epoch: int = 0) -> Pieces:
+        return self._parsed.pieces(indices)
+
+    def count(self, indices: Array, epoch: int = 0, is_shifted: bool = False) -> Array:
+        if self.is_joined:
+            return count_labels(self.pieces(indices), skips_first=True, is_shifted=is_shifted)
+        return self._trained[indices]
+
+    def sizes(self, indices: Array | None = None, epoch: int = 0) -> Array:
+        return self._sizes if indices is None else self._sizes[:, indices]
 
     @functools.cached_property
-    def fingerprint(self) -> str:
-        checksum = xxhash.xxh3_64()
-        for field in self._fields.values():
-            checksum.update(field.offsets.data)
-            checksum.update(field.values.data)
-        return checksum.hexdigest()
-
-    def lengths(self, field: str) -> Array:
-        return self._fields[field].lengths
-
-    def locate(self, indices: Array) -> dict[str, Spans]:
-        return {name: Spans.of(field, indices) for name, field in self._fields.items()}
-
-    def count_trained(self, indices: Array) -> Array:
-        return self._trained[indices]
+    def _sizes(self) -> Array:
+        sizes = np.stack([self._values[names[0]].lengths for names in self.schema.sequences])
+        return sizes if self._bounds is None else sum_by(sizes.sum(axis=0), self._bounds)[None]
 
     @functools.cached_property
     def _trained(self) -> Array:
-        return self.schema.count_trained(self._fields)
+        if self.schema.kind == "sentences" and "labels" in self._values:
+            return np.ones(len(self), np.int64)
+        return sum_by(self.schema.count_trained(self._values), self._bounds)
+
+    def _identity(self) -> list[Any]:
+        checksum = xxhash.xxh3_64(b"" if self._bounds is None else self._bounds.tobytes())
+        for name, field in sorted(self.schema.fields.items()):
+            if field.dtype != OBJECT:  # Equal values don't always pickle alike.
+                checksum.update(self._values[name].offsets.data)
+                checksum.update(self._values[name].values.astype(field.dtype).data)
+        return ["list", checksum.hexdigest()]

@@ -2,25 +2,29 @@
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Iterator, Mapping
+import dataclasses
+from collections.abc import Generator, Iterator
 from typing import Any
 
 import numpy as np
 
-from tokenway.batching.collate import Collator
-from tokenway.batching.listed import ListedRows
-from tokenway.batching.order import Order
+from tokenway.batching.collator import Collator
+from tokenway.batching.cursor import Cursor
+from tokenway.batching.options import COLLATE_OPTIONS
+from tokenway.batching.order import ORDER_OPTIONS, Order, OrderOptions, Rows
+from tokenway.batching.pieces import sum_by
+from tokenway.batching.prefetch import prefetched
+from tokenway.batching.view import as_view
 from tokenway.core.batch import Batch
-from tokenway.core.errors import DataError, brief, check_int
-from tokenway.core.rows import MappedRows
+from tokenway.core.errors import DataError, check_int, check_options, import_extra
+from tokenway.core.ragged import Array, Ragged
 
-_STATE_VERSION = 1
-_OWN_OPTIONS = ("batch_size", "shuffle", "seed", "rank", "world_size", "drop_last", "consumed_samples")
-_ROWS_AHEAD = 8192  # Rows are ordered and located this many at a time, so a batch costs little but its gather.
+# Rows are located this far ahead, so that a batch costs little but its gather.
+_ROWS_AHEAD = 1024
+_TOKENS_AHEAD = 1 << 20
 
 
-class Loader:
+class Loader(Cursor):
     """Batches of `rows`, each a pure function of the data, the settings and one position in a global order.
 
     Iterating gives the rest of the current epoch, and iterating again gives the next. Every row comes once an epoch and
@@ -28,120 +32,72 @@ class Loader:
     gets one filler row with no trained token.
 
     Args:
-        rows: a store, or a list of dicts as `collate` takes.
-        batch_size: rows for each rank.
-        rank, world_size: by default torch.distributed's, where it is running; else 0 and 1.
-        drop_last: leave out an epoch's last step if it is not full.
-        consumed_samples: start as if this many rows had been delivered, over all ranks and epochs.
-        **collate_options: see `Collator`. `pad_id` is by default the store's.
+        rows: a store, a view, or a list of dicts as `collate` takes.
+        batch_size: rows for each rank: by default 8, or with `max_tokens` any number.
+        fill: add filler rows to a short batch, so that every batch has `batch_size` rows.
+        prefetch: make this many batches ahead, in a thread.
+        pin_memory: give tensors, in page-locked memory if there is an accelerator.
+        kind: the kind of a list's rows, as for `collate`.
+        **options: see `OrderOptions` (`shuffle`, `seed`, `rank`, `world_size`, `drop_last`, `consumed_samples`, ...)
+            and `CollateOptions` (`layout`, `length`, `pad_id`, ...).
 
     Attributes:
-        epoch: the epoch of the next batch, from 0.
+        rows: the view that is loaded, after the overflow rule.
+        losses: what was dropped or cut to make it.
     """
 
     def __init__(
         self,
         rows: Any,
-        batch_size: int = 8,
+        batch_size: int | None = None,
         *,
-        shuffle: bool = True,
-        seed: int = 0,
-        rank: int | None = None,
-        world_size: int | None = None,
-        drop_last: bool = False,
-        consumed_samples: int = 0,
-        **collate_options: Any,
+        fill: bool = False,
+        prefetch: int = 0,
+        pin_memory: bool = False,
+        kind: str | None = None,
+        **options: Any,
     ) -> None:
-        if isinstance(rows, str) or not hasattr(rows, "__len__"):
-            raise DataError(f"rows is {brief(rows)}", "Give a store, such as Store.open(path), or a list of dicts.")
-        self._rows: MappedRows = rows if isinstance(rows, MappedRows) else ListedRows(rows)
-        if collate_options.get("pad_id") is None:
-            collate_options["pad_id"] = self._rows.schema.pad_id or 0
-        self._collator = Collator.from_options(collate_options, _OWN_OPTIONS)
-        self.rank, self.world_size = _ranks(rank, world_size)
-        self._order = Order(
-            size=len(self._rows),
-            batch_size=check_int("batch_size", batch_size, 1),
-            world_size=self.world_size,
-            shuffle=bool(shuffle),
-            seed=check_int("seed", seed),
-            drop_last=bool(drop_last),
+        check_options(options, [*ORDER_OPTIONS, *COLLATE_OPTIONS, "fill", "prefetch", "pin_memory", "kind"])
+        settings = OrderOptions(batch_size=batch_size, **{k: v for k, v in options.items() if k in ORDER_OPTIONS})
+        self._fills, self._prefetch = bool(fill), check_int("prefetch", prefetch, 0, 1 << 16)
+        self._pins = pin_memory and import_extra("torch", "torch", "pin_memory").accelerator.is_available()
+        options |= {"return_tensors": "pt"} if pin_memory else {}
+        given = as_view(rows, kind, options.get("special_ids"))
+        collator = self._collator = Collator.of(given, **{k: v for k, v in options.items() if k in COLLATE_OPTIONS})
+        settings = dataclasses.replace(settings, max_tokens=collator.budget(given, batch_size, settings.max_tokens))
+        if fill and settings.max_tokens:
+            raise DataError("fill needs a fixed batch size", "Leave out fill, or max_tokens and total_length.")
+        view = self.rows = collator.fit(given, settings.max_tokens)
+        self.losses = view.losses
+        facts = Rows(
+            len(view),
+            view.shuffled,
+            lengths=lambda indices, epoch: view.sizes(indices, epoch).sum(axis=0),
+            costs=lambda indices, epoch: collator.costs(view, indices, epoch),
+            is_padded=collator.layout.pads_rows,
+            has_filler=True,
+            ahead=max(min(_ROWS_AHEAD, _TOKENS_AHEAD // (view.length or 1)), 1),
         )
-        if not self._order.end(0):
-            cause = f"drop_last would drop all {len(self._rows)} rows, since a step takes {self._order.step_size}"
-            raise DataError(cause, "Use a smaller batch_size, or drop_last=False.")
-        self._move_to(*divmod(check_int("consumed_samples", consumed_samples), self._order.end(0)))
-
-    def __len__(self) -> int:
-        """The batches in a whole epoch."""
-        return -(-self._order.end(0) // self._order.step_size)
+        super().__init__(Order(facts, settings), settings.consumed_samples, lambda: view.fingerprint)
 
     def __iter__(self) -> Iterator[Batch]:
-        epoch = self.epoch
-        while self.epoch == epoch:
-            for end, batch in self._batches_ahead(epoch, self._position):
-                self._move_to(epoch, end)
-                moved_to = (self.epoch, self._position)
-                yield batch
-                if (self.epoch, self._position) != moved_to:  # A state was loaded meanwhile.
-                    break
+        if self._prefetch:
+            return self._deliver(lambda epoch, position: prefetched(self._batches(epoch, position), self._prefetch))
+        return self._deliver(self._batches)
 
-    def state_dict(self) -> dict[str, Any]:
-        """JSON that is the same on every rank, and counts only the batches that were delivered."""
-        return {"version": _STATE_VERSION, "epoch": self.epoch, "position": self._position, **self._identity()}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on from `state`, at any batch size and world size. Refused if the data or the order has changed."""
-        identity = self._identity()
-        if isinstance(state, Mapping) and state.get("version", _STATE_VERSION) != _STATE_VERSION:
-            cause = f"the state has version {state['version']!r}, and this release reads version {_STATE_VERSION}"
-            raise DataError(cause, "Upgrade Tokenway.")
-        if not isinstance(state, Mapping) or not state.keys() >= {"version", "epoch", "position", *identity}:
-            raise DataError(f"{brief(state)} is not a loader's state", "Give what Loader.state_dict() returned.")
-        for name, value in identity.items():
-            if state[name] != value:
-                cause = f"the state was saved with {name} {state[name]!r}, and this loader has {value!r}"
-                raise DataError(cause, "Use the same data, shuffle and seed, or start afresh without the state.")
-        position = check_int("the state's position", state["position"], 0, len(self._rows))
-        self._move_to(check_int("the state's epoch", state["epoch"]), position)
-
-    def _identity(self) -> dict[str, Any]:
-        order = self._order
-        seed = order.seed if order.shuffle else None
-        return {"rows": order.size, "data": self._rows.fingerprint, "shuffle": order.shuffle, "seed": seed}
-
-    def _move_to(self, epoch: int, position: int) -> None:
-        self.epoch, self._position = (epoch + 1, 0) if position >= self._order.end(position) else (epoch, position)
-
-    def _batches_ahead(self, epoch: int, start: int) -> Iterator[tuple[int, Batch]]:
-        """This rank's next few batches, each with the position after its step."""
-        order = self._order
-        stop = min(start + max(_ROWS_AHEAD // order.step_size, 1) * order.step_size, order.end(start))
-        rows = order.rows(epoch, start, stop)
-        step_starts = np.arange(0, len(rows), order.step_size)
-        step_rows = np.minimum(len(rows) - step_starts, order.step_size)
-        num_items = np.add.reduceat(self._rows.count_trained(rows), step_starts)
-
-        first, last = order.share(step_rows, self.rank)
-        counts = last - first
-        ends = np.cumsum(counts)
-        own = rows[np.repeat(step_starts + last - ends, counts) + np.arange(ends[-1])]
-        located = self._rows.locate(own)
-        self._collator.check(located, own)
-        steps = np.column_stack([start + step_starts + step_rows, ends - counts, ends, num_items]).tolist()
-        for position, begin, end, items in steps:
-            if begin == end:
-                yield position, self._collator.filler(items)
-            else:
-                part = {name: spans[begin:end] for name, spans in located.items()}
-                yield position, self._collator.gather(part, own[begin:end].copy(), items)
+    def _batches(self, epoch: int, position: int) -> Generator[tuple[int, Batch], None, None]:
+        collator, view = self._collator, self.rows
+        for steps in self._order.steps(epoch, position):
+            items = sum_by(collator.count(view, steps.rows.values, epoch), steps.rows.offsets).tolist()
+            own = _with_filler(steps.own, self._order.batch_size if self._fills else 1)
+            pieces, rows = collator.locate(view, own.values, epoch)
+            edges = own.offsets.tolist()
+            for end, start, stop, num_items in zip(steps.ends, edges, edges[1:], items, strict=False):
+                batch = collator.gather(pieces.between(start, stop), rows[start:stop].copy(), num_items)
+                yield end, batch.pin_memory() if self._pins else batch
 
 
-def _ranks(rank: int | None, world_size: int | None) -> tuple[int, int]:
-    distributed = sys.modules.get("torch.distributed")  # If it was never imported, it is not running.
-    if rank is None and world_size is None and distributed and distributed.is_available():
-        return (distributed.get_rank(), distributed.get_world_size()) if distributed.is_initialized() else (0, 1)
-    world_size = check_int("world_size", 1 if world_size is None and not rank else world_size, 1)
-    if rank is None and world_size > 1:
-        raise DataError("world_size is given without rank", "Give both, or neither to use torch.distributed's.")
-    return check_int("rank", rank or 0, 0, world_size - 1), world_size
+def _with_filler(batches: Ragged, least: int) -> Ragged:
+    missing: Array = np.maximum(least - batches.lengths, 0)
+    values = np.insert(batches.values, np.repeat(batches.offsets[1:], missing), -1)
+    return Ragged.from_lengths(values, batches.lengths + missing)

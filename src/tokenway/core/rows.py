@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from tokenway.core.ragged import Array, Ragged
 from tokenway.core.schema import Schema
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # Not frozen, which would triple the cost of making one for each field of each batch.
 class Spans:
     """One field of some rows, as runs of memory.
 
@@ -28,11 +30,37 @@ class Spans:
     owner: object
 
     @classmethod
-    def of(cls, rows: Ragged, indices: Array) -> Spans:
-        values, starts = np.ascontiguousarray(rows.values), rows.offsets[indices]
-        return cls(
-            values.ctypes.data + starts * values.itemsize, rows.offsets[indices + 1] - starts, values.dtype, values
-        )
+    def of(cls, rows: Ragged, indices: Array | None = None) -> Spans:
+        """The rows at `indices`, or all of them."""
+        values = np.ascontiguousarray(rows.values)
+        starts, ends = rows.offsets[:-1], rows.offsets[1:]
+        if indices is not None:
+            starts, ends = starts[indices], ends[indices]
+        return cls(values.ctypes.data + starts * values.itemsize, ends - starts, values.dtype, values)
+
+    @classmethod
+    def empty(cls, count: int, dtype: DTypeLike) -> Spans:
+        """`count` rows with no values."""
+        return cls(np.zeros(count, np.int64), np.zeros(count, np.int64), np.dtype(dtype), None)
+
+    @classmethod
+    def concatenate(cls, parts: Sequence[Spans]) -> Spans:
+        """Values are copied only if the parts' dtypes differ."""
+        if len({part.dtype for part in parts}) > 1:
+            dtype = np.float64 if any(part.dtype.kind == "f" for part in parts) else np.int64
+            parts = [part.astype(dtype) for part in parts]
+        addresses = np.concatenate([part.addresses for part in parts])
+        return cls(addresses, np.concatenate([part.lengths for part in parts]), parts[0].dtype, parts)
+
+    def astype(self, dtype: DTypeLike) -> Spans:
+        if self.dtype == dtype:
+            return self
+        rows = self.read()
+        return Spans.of(Ragged(rows.values.astype(dtype), rows.offsets))
+
+    def within(self, starts: Array | int, lengths: Array) -> Spans:
+        """A part of each row, which the caller keeps inside it."""
+        return Spans(self.addresses + starts * self.dtype.itemsize, lengths, self.dtype, self.owner)
 
     def read(self) -> Ragged:
         """A copy of the rows."""
@@ -42,7 +70,7 @@ class Spans:
         copy_runs(self.addresses, self.lengths * self.dtype.itemsize, rows.values.view(np.uint8))
         return rows
 
-    def __getitem__(self, rows: slice) -> Spans:
+    def __getitem__(self, rows: slice | Array) -> Spans:
         return Spans(self.addresses[rows], self.lengths[rows], self.dtype, self.owner)
 
 

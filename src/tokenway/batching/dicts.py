@@ -1,0 +1,228 @@
+"""A caller's list of dicts to checked ragged arrays, and the kind of row that they are."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import numbers
+import pickle
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tokenway.batching.pieces import OBJECT, Pieces
+from tokenway.batching.python_ints import ragged_ints
+from tokenway.core.batch import IGNORE
+from tokenway.core.errors import DataError, brief, check_choice
+from tokenway.core.ragged import Array, Ragged
+from tokenway.core.rows import Spans
+from tokenway.core.schema import KINDS, Field
+
+Columns = dict[str, list[Any]]
+
+_TOKENS = Field("int64")
+_BY_PRODUCTS = ("special_tokens_mask", "offset_mapping", "word_ids")  # Tokenizers give these; no model takes them.
+_PACKING = {"position_ids", "chosen_position_ids", "seq_lengths", "next_label"}
+_MODEL_SCALARS = ("labels", "start_positions", "end_positions", "next_sentence_label")
+
+
+class Parsed(NamedTuple):
+    """`fields` and `values` have an entry for each example; `bounds` says which examples share a packed row."""
+
+    kind: str
+    fields: dict[str, Field]
+    values: dict[str, Ragged]
+    bounds: Array | None
+    is_joined: bool
+
+    def pieces(self, indices: Array | None = None) -> Pieces:
+        """The rows at `indices`, or all of them."""
+        bounds = self.bounds
+        if bounds is not None and indices is not None:
+            counts = bounds[indices + 1] - bounds[indices]
+            examples = Ragged.from_lengths(np.repeat(bounds[indices], counts), counts)
+            indices, bounds = examples.values + examples.columns, examples.offsets
+        return Pieces({name: Spans.of(values, indices) for name, values in self.values.items()}, bounds)
+
+
+def is_collection(rows: Any) -> bool:
+    return hasattr(rows, "__len__") and not isinstance(rows, str | bytes | Mapping)
+
+
+def columns_of(rows: Sequence[Mapping[str, Any]]) -> Columns:
+    if not (isinstance(rows, list) or is_collection(rows)) or not len(rows):
+        raise DataError(f"rows is {brief(rows)}", "Give a list of dicts, each with input_ids.")
+    rows = rows if isinstance(rows, list) else list(rows)
+    names = rows[0].keys() if isinstance(rows[0], Mapping) else {"input_ids"}
+    for index, row in enumerate(rows):
+        if not (type(row) is dict or isinstance(row, Mapping)) or row.keys() != names:
+            found = list(row) if isinstance(row, Mapping) else row
+            raise DataError(f"it holds {brief(found)}", f"Give each row the fields {list(names)}.", f"row {index}")
+    return {name: [row[name] for row in rows] for name in names}
+
+
+def depth(value: Any) -> int:
+    """A value's number of axes, as its first items show it."""
+    if isinstance(value, (list, tuple)):
+        return 1 + (depth(value[0]) if value else 0)
+    return getattr(value, "ndim", 0)
+
+
+def parse(
+    columns: Columns, kind: str | None = None, extras: Collection[str] = (), *, is_masked: bool = False
+) -> Parsed:
+    """Uses up `columns`. `extras` are array fields to keep from the model."""
+    _drop_masks(columns)
+    if "label" in columns and "labels" not in columns and kind in (None, "classification", "regression"):
+        columns["labels"] = columns.pop("label")
+    if kind is not None:
+        check_choice("kind", kind, KINDS)
+    is_joined = "next_label" in columns
+    bounds = None if _PACKING.isdisjoint(columns) else _unpack_rows(columns, extras)
+    guess = kind or ("chat" if is_joined else _guess_kind(columns, is_masked))
+    fields, values = {}, {}
+    for name, form in KINDS[guess].items():
+        if name not in columns:
+            cause = f"{guess} rows need {name}, and these have {brief(list(columns))}"
+            raise DataError(cause, "Add it, or name the rows' kind with kind=.")
+        fields[name], values[name] = _read(name, columns.pop(name), form, is_float=guess == "regression")
+    if kind is None and not is_joined and guess == "chat" and not _aligned(values["labels"], values["input_ids"]):
+        guess = "chat" if (values["labels"].values == IGNORE).any() else "seq2seq"
+    for name, column in columns.items():
+        fields[name], values[name] = _read_other(name, column, values.get("input_ids"), guess, name in extras)
+    for name, field in fields.items() if not is_joined else ():
+        ids = name.replace("labels", "input_ids") if guess == "preference" else "input_ids"
+        is_per_token = field is _TOKENS and name != ids and (name, guess) != ("labels", "seq2seq")
+        if is_per_token and not _aligned(values[name], values[ids]):
+            row = int(np.argmax(values[name].lengths != values[ids].lengths))
+            cause = f"it has {len(values[ids][row])} {ids} and {len(values[name][row])} {name}"
+            raise DataError(cause, "Give one for each token, or kind='seq2seq' for an encoder-decoder.", f"row {row}")
+    return Parsed(guess, fields, values, bounds, is_joined)
+
+
+def _aligned(first: Ragged, second: Ragged) -> bool:
+    return first.offsets.tobytes() == second.offsets.tobytes()
+
+
+def _guess_kind(columns: Columns, is_masked: bool) -> str:
+    if "chosen_input_ids" in columns:
+        return "preference"
+    if "spans" in columns:
+        return "spans"
+    if "labels" not in columns:
+        if "start_positions" in columns:
+            return "sentences"
+        if "token_type_ids" not in columns:
+            return "text"
+        has_target = not is_masked and ragged_ints(columns["token_type_ids"], "token_type_ids").values.any()
+        return "prefix_lm" if has_target else "sentences"
+    labels = columns["labels"]
+    axes = depth(labels[0])
+    if not axes:
+        return "regression" if any(np.asarray(label).dtype.kind == "f" for label in labels) else "classification"
+    first = labels[0][:1]
+    if axes > 1 or (len(first) and type(first[0]) is not int and np.asarray(first).dtype.kind == "f"):
+        return "sentences"  # Such as several classes a row. The labels go to the model as they are.
+    return "kto" if "label" in columns else "chat"
+
+
+def _drop_masks(columns: Columns) -> None:
+    """Masks come from lengths, so a row's own can only confirm them. trl's loss masks become labels."""
+    for index, mask in enumerate(columns.pop("attention_mask", ())):
+        if not (mask.count(1) == len(mask) if type(mask) is list else np.all(np.asarray(mask))):
+            raise DataError("its attention_mask shows padding", "Give rows without padding.", f"row {index}")
+    for name in ("completion_mask", "assistant_masks"):
+        if name in columns and "input_ids" in columns:
+            mask = ragged_ints(columns.pop(name), name)
+            labels = ragged_ints(columns.get("labels", columns["input_ids"]), "labels")
+            if not _aligned(mask, labels):
+                raise DataError(f"{name} is not as long as input_ids in every row", "Give one value for each token.")
+            columns["labels"] = list(Ragged(np.where(mask.values, labels.values, IGNORE), labels.offsets))
+
+
+def _read(name: str, column: list[Any], form: str, *, is_float: bool) -> tuple[Field, Ragged]:
+    if form == "sequence":
+        return _TOKENS, ragged_ints(column, name)
+    shape, arrays = () if form == "scalar" else (3,), []
+    for index, value in enumerate(column):
+        array = np.array(None)
+        with contextlib.suppress(ValueError):
+            array = np.asarray(value)
+        is_number = array.dtype.kind in ("biuf" if is_float else "biu") and array.shape[len(shape) :] == shape
+        if not (is_number or (shape and not array.size)):
+            remedy = "Give (type, first, last) triples." if shape else "Give one number; for a class, a whole one."
+            raise DataError(f"{name} is {brief(value)}", remedy, f"row {index}")
+        arrays.append(array.reshape(-1))
+    field = Field("float32" if is_float else "int64", "triples" if shape else "scalar")
+    return field, Ragged.from_rows(arrays, field.dtype)
+
+
+def _read_other(name: str, column: list[Any], ids: Ragged | None, kind: str, is_extra: bool) -> tuple[Field, Ragged]:
+    """Arrays of numbers are for the model. Single values, strings and all else are extras."""
+    leaf = max(column, key=depth)
+    axes = depth(leaf)
+    for _ in range(axes):
+        leaf = leaf[0] if len(leaf) else 0
+    is_numeric = isinstance(leaf.item() if hasattr(leaf, "item") else leaf, numbers.Real)
+    is_extra = is_extra or name in _BY_PRODUCTS or not is_numeric or not (axes or name in _MODEL_SCALARS)
+    if name == "token_type_ids" and kind != "seq2seq" and ids is not None:
+        return _TOKENS, ragged_ints(column, name)
+    if not is_extra and axes == 1 and ids is not None and name != "labels" and kind != "seq2seq":
+        with contextlib.suppress(DataError):
+            if _aligned(values := ragged_ints(column, name), ids):
+                return _TOKENS, values
+    try:
+        pickles = [pickle.dumps(value) for value in column]
+    except (pickle.PicklingError, TypeError, AttributeError) as error:
+        raise DataError(f"{name} can't be copied: {error}", "Leave it out of the rows.") from None
+    values = Ragged.from_lengths(np.frombuffer(b"".join(pickles), np.uint8), [len(data) for data in pickles])
+    return Field(OBJECT, "string", is_extra), values
+
+
+def _unpack_rows(columns: Columns, extras: Collection[str]) -> Array | None:
+    """Turn the rows of packs and windows back into examples. Returns which share a row, if rows are packed."""
+    cuts = {}
+    for side in ("chosen_", "rejected_") if "chosen_input_ids" in columns else ("",):
+        if (edges := _sequence_edges(columns, side)) is not None:
+            cuts[side] = edges
+    if "next_label" in columns:
+        targets = zip(columns.get("labels") or columns["input_ids"], columns["next_label"], strict=True)
+        columns["labels"] = [np.append(labels, last) for labels, last in targets]
+    overlap = columns.pop("next_label", None) is not None
+    if not cuts:
+        return None
+    counts = [len(edges) - 1 for edges in next(iter(cuts.values()))]
+    for name, column in columns.items():
+        own = next((edges for side, edges in cuts.items() if name.startswith(side)), None)
+        more, examples = overlap and name == "labels", []
+        for row, (value, count) in enumerate(zip(column, counts, strict=True)):
+            size = len(value) if depth(value) else None
+            if own is not None and name != "label" and name not in extras and size == own[row][-1] + more:
+                examples += [value[start : stop + more] for start, stop in itertools.pairwise(own[row])]
+            else:
+                examples += list(value) if size == count else [value] * count
+        columns[name] = examples
+    return np.cumsum([0, *counts])
+
+
+def _sequence_edges(columns: Columns, side: str) -> list[list[int]] | None:
+    """Each row's boundaries, from trl's `seq_lengths` or from `position_ids` that count up from 0 in each sequence."""
+    if "seq_lengths" in columns:
+        edges = [
+            [0, *np.cumsum(lengths).tolist()] for lengths in ragged_ints(columns.pop("seq_lengths"), "seq_lengths")
+        ]
+    elif (name := f"{side}position_ids") in columns and depth(columns[name][0]) == 1:
+        positions = ragged_ints(columns[name], name)
+        values = positions.values
+        if not ((values == 0) | ((positions.columns > 0) & (values == np.roll(values, 1) + 1))).all():
+            return None  # The caller's own positions, which go to the model as they are.
+        del columns[name]
+        edges = [[0, *(np.flatnonzero(row[1:] == 0) + 1).tolist(), len(row)] for row in positions]
+    else:
+        return None
+    for index, (row, ids) in enumerate(zip(edges, columns.get(f"{side}input_ids", ()), strict=False)):
+        if row[-1] != len(ids):
+            cause = f"it has {len(ids)} tokens, and its sequences have {row[-1]}"
+            raise DataError(cause, "Correct its position_ids or seq_lengths.", f"row {index}")
+    return edges

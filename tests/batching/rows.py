@@ -1,0 +1,98 @@
+"""Made-up rows of every kind, a store of another tool's, and ways to run a loader on several ranks."""
+
+import json
+
+import numpy as np
+
+import tokenway as tw
+from tests.stores import fields_of, schema_of
+from tokenway.core.rows import Spans
+from tokenway.core.schema import Field, Schema
+
+VOCABULARY = 60
+
+
+def numbered(count):
+    return [{"input_ids": [number] * (2 + number % 5)} for number in range(count)]
+
+
+def counting(lengths, first=1):
+    """Text in which no token comes twice."""
+    ends = first + np.cumsum(lengths)
+    return [{"input_ids": list(range(end - length, end))} for end, length in zip(ends, lengths, strict=True)]
+
+
+def made_up(kind, count, seed=0, longest=12):
+    rng = np.random.default_rng(seed)
+
+    def ids():
+        return rng.integers(4, VOCABULARY, rng.integers(3, longest + 1)).tolist()
+
+    def chat():
+        tokens = ids()
+        prompt = int(rng.integers(1, len(tokens)))
+        return {"input_ids": tokens, "labels": [-100] * prompt + tokens[prompt:]}
+
+    def row():
+        tokens = ids()
+        half = len(tokens) // 2
+        types = {"token_type_ids": [0] * half + [1] * (len(tokens) - half)}
+        if kind == "preference":
+            return {f"{side}_{name}": values for side in ("chosen", "rejected") for name, values in chat().items()}
+        return {"input_ids": tokens} | {
+            "chat": chat(),
+            "kto": chat() | {"label": tokens[0] % 2},
+            "classification": types | {"labels": tokens[0] % 3},
+            "regression": {"labels": tokens[0] / 4},
+            "tagging": {"labels": [token % 3 for token in tokens]},
+            "spans": {"spans": [[token % 3, at, at] for at, token in enumerate(tokens) if token < 15]},
+            "seq2seq": {"labels": ids()},
+            "prefix_lm": types,
+        }.get(kind, {})
+
+    return [row() for _ in range(count)]
+
+
+def schema_for(kind, *extras, **facts):
+    types = ("token_type_ids",) if kind == "classification" else ()
+    classes = ("a", "b", "c") if kind in ("tagging", "spans", "classification") else None
+    return schema_of(kind, *types, *extras, **{"vocab_size": VOCABULARY, "classes": classes} | facts)
+
+
+class Foreign:
+    """Text as another tool's store gives it: any integer dtype, no pad id, and spans that point into copies."""
+
+    def __init__(self, rows, dtype):
+        self.schema, self.fingerprint = Schema("text", {"input_ids": Field(dtype)}), "foreign"
+        self._ids = fields_of(rows, self.schema)["input_ids"]
+
+    def __len__(self):
+        return len(self._ids)
+
+    def lengths(self, field):
+        return self._ids.lengths
+
+    def locate(self, indices):
+        return {"input_ids": Spans.of(self._ids.take(indices))}
+
+    def count_trained(self, indices):
+        return np.maximum(self._ids.lengths[indices] - 1, 0)
+
+
+def plain(batch):
+    return {name: value.tolist() if hasattr(value, "tolist") else value for name, value in batch.items()}
+
+
+def steps(rows, world_size=1, state=None, **options):
+    """An epoch's steps, each a list of the ranks' batches; and the state after each."""
+    loaders = [tw.Loader(rows, rank=rank, world_size=world_size, **options) for rank in range(world_size)]
+    for loader in loaders if state else ():
+        loader.load_state_dict(state)
+    for batches in zip(*loaders, strict=True):
+        states = [json.loads(json.dumps(loader.state_dict())) for loader in loaders]
+        assert states == states[:1] * world_size
+        yield batches, states[0]
+
+
+def order(epoch):
+    return [int(row) for batches, _ in epoch for batch in batches for row in batch.rows if row >= 0]
