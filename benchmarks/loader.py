@@ -1,31 +1,124 @@
-"""An epoch of shuffled batches, in one process."""
+"""Epochs of shuffled batches in one process, and the first batch of a very large store."""
+
+import importlib.util
+import json
+import logging
+import sys
+import tempfile
+import types
+import warnings
+from pathlib import Path
 
 import datasets
+import numpy as np
 import transformers
 from torch.utils.data import DataLoader
 
 import tokenway as tw
 from benchmarks import inputs
-from benchmarks.timing import seconds, table
+from benchmarks.timing import command, seconds, table
+from tokenway.core.ragged import Ragged
+from tokenway.core.schema import Field, Schema
+from tokenway.store.indexed import ColumnWriter
+from tokenway.store.manifest import Manifest, Stretch
+from tokenway.store.writer import ShardWriter, staging
+
+WINDOW = 4096
+SHARDS, SHARD_ROWS = 100, 1_000_000
+FIRST_BATCH = """
+import json, re, sys, time
+start = time.perf_counter()
+import tokenway as tw
+loader = tw.Loader(tw.Store.open(sys.argv[1]), 32, seed=1)
+if sys.argv[2] == "resumed":
+    loader.load_state_dict(loader.state_dict() | {"epoch": 3, "position": 87_654_321})
+next(iter(loader))
+private = int(re.search(r"RssAnon:\\s+(\\d+)", open("/proc/self/status").read())[1])
+print(json.dumps([time.perf_counter() - start, private * 1024 / 1e6]))
+"""
 
 
 def epoch_seconds(loader, budget=1.0):
     return seconds(lambda: sum(1 for _ in loader), budget)
 
 
-def main():
+def chats():
     store = tw.prepare(inputs.chats(), inputs.BUILD / "chats", inputs.SMOLLM, overwrite=True)
     dataset = datasets.Dataset.from_list(list(store))
     millions = store.manifest.counts["tokens"] / 1e6
-    row = table(
-        f"Loader, batch 32, {len(store):,} real chats: million real tokens a second",
-        "Layout",
-        "Tokenway",
-        "Peer",
-        "Ratio",
-    )
+    title = f"Loader, batch 32, {len(store):,} real chats: million real tokens a second"
+    row = table(title, "Layout", "Tokenway", "datasets + DataLoader + transformers' collator", "Ratio")
     padding = transformers.DataCollatorForSeq2Seq(transformers.AutoTokenizer.from_pretrained(inputs.SMOLLM))
-    for layout, collator in {"padded": padding}.items():
+    flattening = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)
+    for layout, collator in {"padded": padding, "flat": flattening}.items():
         own = epoch_seconds(tw.Loader(store, 32, layout=layout, return_tensors="pt"))
         peer = epoch_seconds(DataLoader(dataset, 32, shuffle=True, collate_fn=collator))
         row(layout, millions / own, millions / peer, peer / own)
+    return store
+
+
+def write_store(folder, shards):
+    """A text store with a shard for each ragged array."""
+    schema, written = Schema("text", {"input_ids": Field("uint16")}), []
+    with staging(folder, overwrite=True) as stage:
+        for number, ids in enumerate(shards):
+            writer = ShardWriter(stage.folder, number, schema)
+            writer.append({"input_ids": ids}, np.arange(len(ids)))
+            written.append(writer.close())
+            written[-1].stretches.append(Stretch(0, len(ids), 0))
+        name, files = stage.write_tokenizer({"tokenizer.json": b"{}"})
+        counts = {"rows": sum(shard.rows for shard in written), "tokens": sum(shard.tokens for shard in written)}
+        sources = [{"name": "made up", "format": "records", "size": 0}]
+        stage.publish(Manifest(schema, counts, {}, {"name": "none", "folder": name}, files, sources, written))
+    return tw.Store.open(folder)
+
+
+def megatron_windows(prefix, resets):
+    """megatron-core's dataset over the pair at `prefix`, without the attention mask that it would build."""
+    with warnings.catch_warnings(action="ignore"):
+        from megatron.core.datasets import gpt_dataset, indexed_dataset, utils
+
+    logging.getLogger("megatron").setLevel(logging.ERROR)
+    tokenizer = types.SimpleNamespace(eod=2, vocab_size=49152, unique_identifiers={})
+    switches = {"reset_position_ids": resets, "eod_mask_loss": resets, "reset_attention_mask": False}
+    config = gpt_dataset.GPTDatasetConfig(
+        random_seed=0, sequence_length=WINDOW, tokenizer=tokenizer, create_attention_mask=False, **switches
+    )
+    documents = indexed_dataset.IndexedDataset(str(prefix))
+    indices = np.arange(len(documents), dtype=np.int32)
+    return gpt_dataset.GPTDataset(documents, str(prefix), indices, None, utils.Split.train, config)
+
+
+def windows(chat_store, folder):
+    ids = Ragged.from_rows([np.append(row["input_ids"][row["input_ids"] != 2], 2) for row in chat_store] * 4, np.uint16)
+    store, column = write_store(folder / "text", [ids]), ColumnWriter(folder / "megatron", "uint16")
+    column.append(ids)
+    column.close()
+    title = f"Windows of {WINDOW:,}, batch 8, Megatron layout: million tokens a second"
+    row = table(title, "Documents", "Tokenway", "GPTDataset + DataLoader", "Ratio")
+    for name, resets in {"joined": False, "positions reset, ends masked": True}.items():
+        rows = tw.windows(store, WINDOW, reset_position_ids=resets, eod_mask_loss=resets)
+        millions = len(rows) * WINDOW / 1e6
+        own = epoch_seconds(tw.Loader(rows, 8, layout="megatron", return_tensors="pt"))
+        if importlib.util.find_spec("megatron"):
+            peer = epoch_seconds(DataLoader(megatron_windows(folder / "megatron", resets), 8))
+            row(name, millions / own, millions / peer, peer / own)
+        else:
+            row(name, millions / own, "megatron-core is not installed", None)
+
+
+def first_batch(folder):
+    lengths = np.random.default_rng(0).integers(2, 7, SHARD_ROWS)
+    write_store(folder, (Ragged.from_lengths(np.full(lengths.sum(), n, np.uint16), lengths) for n in range(SHARDS)))
+    title = f"From a new process to the first shuffled batch of {SHARDS * SHARD_ROWS:,} rows, imports included"
+    row = table(title, "Start", "Seconds", "Private memory, MB")
+    for start in ("fresh", "resumed"):
+        run = command(sys.executable, "-c", FIRST_BATCH, folder, start)
+        row(start, *np.median([json.loads(run().stdout) for _ in range(5)], axis=0).tolist())
+
+
+def main():
+    store = chats()
+    with tempfile.TemporaryDirectory(dir=inputs.BUILD) as folder:  # The large store takes 3.6 GB.
+        windows(store, Path(folder))
+        first_batch(Path(folder) / "large")
