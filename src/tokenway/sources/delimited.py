@@ -25,7 +25,10 @@ def read_delimited(lines: Iterator[str], source: Input, options: ReadOptions) ->
     if is_quoted is None:
         is_quoted = delimiter != "\t" or _has_quoting(source, options, skipped, len(names))
     quoting: Any = csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE
-    rows = csv.reader(itertools.chain(head[skipped:], lines), delimiter=delimiter, quoting=quoting, strict=True)
+    # A header typed as "text, label" shows that the space belongs to the delimiter.
+    is_spaced = bool(skipped) and 0 < head[skipped - 1].count(f"{delimiter} ") == head[skipped - 1].count(delimiter)
+    dialect = {"delimiter": delimiter, "quoting": quoting, "skipinitialspace": is_spaced, "strict": True}
+    rows = csv.reader(itertools.chain(head[skipped:], lines), **dialect)
     width = max((index + 1 for index, name in enumerate(names) if name), default=0)
     number = skipped + 1
     try:
@@ -34,7 +37,7 @@ def read_delimited(lines: Iterator[str], source: Input, options: ReadOptions) ->
                 cause = f"this row has {len(cells)} cells, and the header {width}"
                 yield number, Bad(DataError(cause, f"Quote the cells that hold {delimiter!r}."), delimiter.join(cells))
             elif any(map(str.strip, cells)):
-                yield number, {name: cell for name, cell in itertools.zip_longest(names, cells) if name}
+                yield number, {name: cell for name, cell in itertools.zip_longest(names, cells, fillvalue="") if name}
             number = skipped + rows.line_num + 1
     except csv.Error as error:
         remedy = "Correct the quotes or, if they are only text, use quoting=False (--no-quoting)."
@@ -92,6 +95,8 @@ def _shows_quoting(lines: Iterable[str], width: int, source: Input, skipped: int
             continue
         if len(cells) != width or raw.count('"') < 2 * text.count('"') + 2:  # A quote that no writer would leave so.
             return False
+        if len(physical := raw.splitlines()) > 1 and all(line.count("\t") == width - 1 for line in physical):
+            return False  # Whole rows, between two stray quotes.
         is_shown |= any(character in text for character in '"\t\n')
         doubtful = doubtful or skipped + rows.line_num
     if doubtful and not is_shown:

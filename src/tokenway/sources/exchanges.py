@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
 import os
 import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
-
-import orjson
 
 from tokenway.core.errors import DataError, brief
 from tokenway.sources.cells import as_text, parsed
@@ -103,8 +103,7 @@ def _prompt_messages(values: Values) -> list[Any]:
 
 def _split_lists(sides: list[list[Any]]) -> tuple[list[Any], list[list[Any]]]:
     """Where both sides repeat the prompt. Two equal sides part before their last message."""
-    spelt = [[orjson.dumps(message, option=orjson.OPT_SORT_KEYS) for message in side] for side in sides]
-    count = len(os.path.commonprefix(spelt)) - (sides[0] == sides[1])
+    count = sum(1 for _ in itertools.takewhile(bool, map(operator.eq, *sides))) - (sides[0] == sides[1])
     if count < 1 or any(_role(side[count]) in ("user", "human") for side in sides if side[count:]):
         raise DataError("the chosen and the rejected chat differ before their answers", "Give both the same prompt.")
     return sides[0][:count], [side[count:] for side in sides]

@@ -97,8 +97,8 @@ def _json_format(head: bytes) -> str:
     ]
     if lines and lines[0].startswith(b"["):
         return "json"
-    # A broken first line is still JSON Lines if a whole object starts the next.
-    return "jsonl" if len(lines) < 2 or any(_is_object(line) for line in lines[:2] if line[:1] == b"{") else "json"
+    # A broken first line is still JSON Lines if a whole object starts a later one.
+    return "jsonl" if len(lines) < 2 or any(_is_object(line) for line in lines[:20] if line[:1] == b"{") else "json"
 
 
 def _is_object(line: bytes) -> bool:

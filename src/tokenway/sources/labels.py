@@ -76,8 +76,9 @@ class Survey:
             self.types[name] |= types
 
     def classes(self) -> tuple[str, ...] | None:
-        """Sorted; None where all are numbers."""
-        return tuple(sorted(map(str, self.labels))) if str in set(map(type, self.labels)) else None
+        """Sorted. None if any label is a number: a stray `n/a` must be an error, and not renumber the others."""
+        are_names = not self.has_fractions and set(map(type, self.labels)) == {str}
+        return tuple(sorted(map(str, self.labels))) if are_names else None
 
     def extra_field(self, name: str) -> Field:
         types = self.types[name]
@@ -102,8 +103,10 @@ class ClassNumbers(dict[Any, int]):
             and (self._classes is None or -1 <= label < len(self._classes) or label == -100)
         ):
             return label
-        remedy = suggest(label, self._classes[:50]) if self._classes else "Give a whole number."
-        raise DataError(f"the label {brief(label)} is not one of the classes", remedy)
+        if self._classes is None:
+            remedy = "Correct it or, if all are names, list them with classes (--classes)."
+            raise DataError(f"the label {brief(label)} is not a whole number, as the others are", remedy)
+        raise DataError(f"the label {brief(label)} is not one of the classes", suggest(label, self._classes[:50]))
 
 
 def extra_column(values: Sequence[Any], field: Field) -> Ragged:

@@ -34,7 +34,7 @@ ROLES = {
     "spans": ("entities",),
 }
 _ROLE_OF = {name: role for role, names in ROLES.items() for name in (role, *names)}
-# Corpora carry these as metadata, so they are labels only where the record holds little else.
+# Corpora carry these as metadata, so they are surely labels only where the record holds little else.
 _WEAK_LABELS = {"category", "class", "quality", "intent", "sentiment", "score", "similarity"}
 _ID = re.compile(r"(.*_)?(id|idx|index)|unnamed:_0|")
 
@@ -106,7 +106,8 @@ def lookup(record: Any, path: Any) -> Any:
 
 def recognise(record: Mapping[Any, Any], options: ReadOptions) -> Shape:
     """A null field counts as absent, since a table gives each record every column."""
-    found = f"its fields are {brief(list(record), 200)}"
+    nulls = [key for key, value in record.items() if value is None and may_be_used(key, options)]
+    found = f"its fields are {brief(list(record), 200)}" + f", with no value for {nulls}" * bool(nulls)
     roles = _roles(record, options, found)
     task = options.task
     for shape_task, pattern in (*_SHAPES, *(_ONLY_ON_REQUEST if task else ())):
@@ -117,7 +118,7 @@ def recognise(record: Mapping[Any, Any], options: ReadOptions) -> Shape:
             if len(names) > 1:
                 raise DataError(f"any of {names} could be the {role}", f"Choose one, as in --field {role}={names[0]}.")
         unused = {role for role in roles if role not in keys}
-        if not task and (other := _doubt(shape_task, keys, unused, record)):
+        if not task and (other := _doubt(shape_task, keys, unused, record, options)):
             raise DataError(f"the record could be for {shape_task} or for {other}; {found}", _SETTLE)
         used = {names[0] for names in keys.values()} | set(options.keep)
         ignored = tuple(
@@ -140,17 +141,20 @@ def _plain(name: Any) -> str:
 def _roles(record: Mapping[Any, Any], options: ReadOptions, found: str) -> dict[str, list[Any]]:
     """The fields that could have each role."""
     roles: dict[str, list[Any]] = {}
-    taken = {_plain(name) for name in (*options.fields.values(), *options.keep)}
-    unknown = [key for key in record if _plain(key) not in _ROLE_OF and not _ID.fullmatch(_plain(key))]
-    has_metadata = any(_plain(key) not in taken for key in unknown) or any(_plain(key) == "source" for key in record)
-    is_pair = any(_ROLE_OF.get(_plain(key)) == "text_pair" for key in record)
-    is_labelled = options.task or (is_pair or not has_metadata)
-    is_chat = any(_ROLE_OF.get(_plain(key)) in ("messages", "answer", "completion") for key in record)
+    named, kept = set(map(_plain, options.fields.values())), set(map(_plain, options.keep))
+    # A web page's or a chat's category is not its label.
+    is_metadata = "url" in map(_plain, record) or {"messages", "answer", "completion"} & {
+        _ROLE_OF.get(_plain(key)) for key in record
+    }
     for key, value in record.items():
         name = _plain(key)
-        if value is None or name not in _ROLE_OF or name in map(_plain, options.fields.values()):
+        if value is None or name not in _ROLE_OF or name in named:
             continue
-        if name in _WEAK_LABELS and (is_chat or not is_labelled or (name in taken and not options.task)):
+        if (
+            name in _WEAK_LABELS
+            and (is_metadata or name in kept)
+            and options.task not in ("classification", "regression")
+        ):
             continue
         role = _ROLE_OF[name]
         is_nested = isinstance(value, dict | list) and "tokens" not in map(_ROLE_OF.get, map(_plain, record))
@@ -178,10 +182,15 @@ def _match(pattern: str, roles: dict[str, list[Any]], named: Mapping[str, str]) 
     return keys if keys.keys() >= named.keys() & roles.keys() else None
 
 
-def _doubt(task: str, keys: Mapping[str, Any], unused: set[str], record: Mapping[Any, Any]) -> str | None:
+def _doubt(
+    task: str, keys: Mapping[str, Any], unused: set[str], record: Mapping[Any, Any], options: ReadOptions
+) -> str | None:
     """Another reading, where this one would leave out a field that the model probably should see."""
     if task == "text" and unused & {"target", "answer", "completion", "chosen", "rejected"}:
         return "a task with a second field"
+    if task in ("classification", "regression") and len(keys) == 2 and not options.fields.keys() & {"label", "score"}:
+        others = [key for key in record if not _ID.fullmatch(_plain(key)) and key not in options.keep]
+        return "text" if len(others) > 2 and _plain([*keys.values()][-1][0]) in _WEAK_LABELS else None
     if task == "kto" and "question" in keys and type(lookup(record, keys["label"][0])) is not bool:
         return "classification"
     if task == "chat" and "messages" in keys and unused & {"completion", "chosen", "rejected"}:

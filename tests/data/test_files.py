@@ -1,0 +1,167 @@
+"""A file as people really save it gives a clean file's rows."""
+
+import csv
+import gzip
+import io
+import json
+import re
+
+import datasets
+import pyarrow
+import pyarrow.feather
+import pyarrow.parquet
+import pytest
+
+import tokenway as tw
+from tokenway.sources import lines, streams
+
+ROWS = [(" NA ", "yes!"), ('say "hi", twice;', "no!"), ("two\nlines\u2028é", "yes!"), ("007", "null")]
+RECORDS = [{"text": text, "label": label} for text, label in ROWS]
+JSONL = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECORDS)
+
+
+def table(delimiter=",", header=("text", "label"), rows=ROWS, **options):
+    csv.writer(out := io.StringIO(), delimiter=delimiter, lineterminator="\n", **options).writerows([header, *rows])
+    return out.getvalue()
+
+
+@pytest.fixture
+def read(tmp_path, gpt2):
+    def read(name, contents=None, **options):
+        if contents is not None:
+            (tmp_path / name).write_bytes(contents if isinstance(contents, bytes) else contents.encode())
+        store = tw.prepare(tmp_path / name, tmp_path / "store", gpt2, overwrite=True, **options)
+        read.lines = [store.source(row).line for row in range(len(store))]
+        texts = [gpt2.decode(row["input_ids"], skip_special_tokens=True) for row in store]
+        if "labels" not in store.schema.fields:
+            return texts
+        names = [[store.classes[n] for n in row["labels"].ravel() if n >= 0] for row in store]
+        return [(text, " ".join(tags)) for text, tags in zip(texts, names, strict=True)]
+
+    return read
+
+
+@pytest.mark.parametrize(
+    ("name", "contents"),
+    [
+        ("a.csv", table()),
+        ("a.CSV", "\ufeff" + table().replace("\n", "\r\n").rstrip()),
+        ("a.csv", table(";", (" Text", "LABEL "))),
+        ("a.csv", "sep=;\n" + table(";")),
+        ("a.csv", "Reviews, by text\n,\n\n" + table() + ",\n\n"),
+        ("a.csv", "Text\n" + table()),
+        ("a.csv", table(header=("", "text", "label", ""), rows=[(n, *row, "") for n, row in enumerate(ROWS)])),
+        ("a.csv", table("\t")),
+        ("a.tsv", table("\t", quoting=csv.QUOTE_ALL)),
+        ("a.tsv", table()),
+        ("a.csv.gz", gzip.compress(table().encode())),
+        ("a.jsonl.gz", gzip.compress(JSONL[:34].encode()) + gzip.compress(JSONL[34:].encode())),
+        ("a.jsonl.zst", pyarrow.compress(JSONL.encode(), "zstd", asbytes=True)),
+        ("a.json.zst", pyarrow.compress(json.dumps(RECORDS).encode(), "zstd", asbytes=True)),
+    ],
+    ids=lambda value: value if len(value) < 12 else "",
+)
+def test_the_same_rows(read, name, contents):
+    assert read(name, contents) == ROWS
+
+
+def test_arrow_files_and_saved_datasets(read, tmp_path):
+    pyarrow.feather.write_feather(pyarrow.Table.from_pylist(RECORDS), tmp_path / "a.arrow")
+    datasets.Dataset.from_list(RECORDS).save_to_disk(tmp_path / "saved", num_shards=2)
+    assert read("a.arrow") == read("saved") == ROWS
+
+
+@pytest.mark.parametrize(("name", "contents"), [("a.csv", table()), ("a.jsonl", JSONL)], ids=["csv", "jsonl"])
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "gb18030"])
+def test_other_encodings_must_be_named(read, name, contents, encoding):
+    with pytest.raises(tw.DataError, match=r"not UTF-8.*--encoding"):
+        read(name, contents.encode(encoding))
+    assert read(name, encoding=encoding) == ROWS
+
+
+def test_quotes_between_tabs(read):
+    raw = [('"Open quote', "a"), ('closed" later', "b"), ('"whole"', "a")]
+    assert read("a.tsv", "text\tlabel\n" + "".join(f"{text}\t{label}\n" for text, label in raw[::-1])) == raw[::-1]
+    assert read("a.tsv", 'text\tlabel\n"Open quote\ta\nclosed"\tb\n') == [raw[0], ('closed"', "b")]
+    with pytest.raises(tw.DataError, match=r"a\.tsv:2: the quotes.*--no-quoting"):
+        read("a.tsv", 'text\tlabel\n"whole"\ta\n')
+    assert [read("a.tsv", quoting=quoting) for quoting in (False, True)] == [[('"whole"', "a")], [("whole", "a")]]
+
+
+def test_a_table_with_no_header_or_other_names(read):
+    assert read("a.tsv", "1\tx\tgood\n", header=["id", "label", "text"]) == [("good", "x")]
+    assert read("a.csv", 'label, text\nx, "a, b"\n') == [("a, b", "x")]
+    assert read("a.csv", "Title\nbody;mood\ngood;x\n", fields={"text": "Body", "label": "mood"}) == [("good", "x")]
+
+
+def test_documents(read):
+    text = "one\n two \n\n \nthree\n---\nfour"
+    for contents in (text, "\ufeff" + text.replace("\n", "\r\n")):
+        assert (read("a.txt", contents, split_by="paragraph"), read.lines) == (
+            ["one\n two ", "three\n---\nfour"],
+            [1, 5],
+        )
+        assert (read("a.txt", separator="\n---\n"), read.lines) == (["one\n two \n\n \nthree", "four"], [1, 7])
+        assert read("a.txt", split_by="file") == [text]
+
+
+@pytest.mark.parametrize(
+    "contents",
+    [
+        "Oslo\tB-LOC\n#\tO\n\t\n\xa0\tO\n",
+        "\ufeff-DOCSTART- -X- O\r\n\r\n# id = 1\r\nOslo NNP B-LOC\r\n#  SYM O \r\n\r\n\r\n\xa0 SP O",
+    ],
+)
+def test_conll(read, contents):
+    assert read("a.conll", contents) == [(" Oslo #", "B-LOC O"), (" \xa0", "O")]
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.jsonl.gz", "a.json", "a.arrow", "a.parquet"])
+def test_a_large_file_is_cut_into_shards_and_its_rows_know_their_lines(read, tmp_path, name):
+    records = [{"text": f"{n} {n**9:x} {n**7}"} for n in range(30_000)]
+    path, as_lines = tmp_path / name, "\n".join(map(json.dumps, records))
+    if name in ("a.arrow", "a.parquet"):
+        (pyarrow.feather.write_feather if name == "a.arrow" else pyarrow.parquet.write_table)(
+            pyarrow.Table.from_pylist(records), path
+        )
+    else:
+        contents = {
+            "a.csv": "text\n" + "\n".join(r["text"] for r in records),
+            "a.json": "[\n" + as_lines.replace("\n", ",\n") + "]",
+        }
+        path.write_bytes(contents[name].encode() if name in contents else gzip.compress(as_lines.encode()))
+    assert read(name) == [record["text"] for record in records]
+    assert read.lines == [n + 1 + (name in ("a.csv", "a.json")) for n in range(30_000)]
+    assert len(tw.Store.open(tmp_path / "store").manifest.shards) > 1
+
+
+@pytest.mark.parametrize(
+    ("name", "contents", "message"),
+    [
+        ("a.csv", "text,label\na,b\nc,d,e\n", "a.csv:3: this row has 3 cells"),
+        ("a.csv", 'text,label\na,b\n"c,d\ne,f\n', "a.csv:3: this row's quotes are broken"),
+        ("a.csv", "text,label\na\n", "a.csv:2: the label is ''"),
+        ("a.csv", "text,label\na,\n", "a.csv:2: the label is ''"),
+        ("a.csv", "text,text\na,b\n", "two columns are named 'text'"),
+        ("a.csv", "good film,1\n", "--header"),
+        ("a.conll", "a O\nb\n", "a.conll:2: this line has the columns ['b']"),
+        ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-12], "can't be unpacked"),
+        ("a.jsonl.zst", pyarrow.compress(JSONL.encode(), "zstd", asbytes=True)[:-5], "can't be unpacked"),
+        ("a.arrow", b"ARROW1", "not a sound Arrow file"),
+        ("a.json", "[" * 100_000, "nested too deeply"),
+        ("a.jsonl", '{"text": "a"}\n{"a": ' + "[" * 100_000, "a.jsonl:2: this line is not valid JSON"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_broken_file_is_named(read, name, contents, message):
+    with pytest.raises(tw.DataError, match=re.escape(message)):
+        read(name, contents)
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.txt.gz", "a.csv"])
+def test_a_record_over_the_limit_is_refused(read, monkeypatch, name):
+    for module in (lines, streams):
+        monkeypatch.setattr(module, "MAX_RECORD_BYTES", 1 << 20)
+    contents = b"text\n" + b"x" * (3 << 20)
+    with pytest.raises(tw.DataError, match=f"{name}:2: this record is over the limit"):
+        read(name, gzip.compress(contents) if name.endswith("gz") else contents, workers=1)
