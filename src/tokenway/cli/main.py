@@ -9,8 +9,11 @@ from typing import Annotated
 import typer
 
 import tokenway
+from tokenway.cli.convert import convert
+from tokenway.cli.export import export
 from tokenway.cli.generate import generate
 from tokenway.cli.prepare import prepare
+from tokenway.cli.score import score
 from tokenway.cli.show import show
 from tokenway.cli.stats import stats
 from tokenway.cli.terminal import visible
@@ -18,7 +21,7 @@ from tokenway.cli.verify import verify
 from tokenway.core.errors import DataError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (prepare, show, stats, verify, generate):
+for command in (prepare, show, stats, verify, convert, export, score, generate):
     app.command()(command)
 
 

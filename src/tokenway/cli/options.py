@@ -7,9 +7,18 @@ from typing import Annotated, Any
 
 import typer
 
+import tokenway
 from tokenway.core.errors import DataError, brief
 
-StorePath = Annotated[str, typer.Argument(metavar="STORE", help="The store's folder.")]
+StorePath = Annotated[
+    str, typer.Argument(metavar="STORE", help="A store, or Megatron, fairseq, MindSpeed, llm.c or nanoGPT data.")
+]
+Split = Annotated[str | None, typer.Option(metavar="NAME", help="Which of a folder's sets, such as valid.")]
+OpenOptions = Annotated[
+    str | None, typer.Option(metavar="JSON", help="""More options of Store.open, such as '{"separator": 50256}'.""")
+]
+ShownTokenizer = Annotated[str | None, typer.Option(metavar="NAME", help="Spell the ids with this tokenizer.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the output, once the new one is complete.")]
 ChatTemplate = Annotated[
     str | None, typer.Option(metavar="TEMPLATE", help="A Jinja file; chatml, alpaca or plain; or templates.json:NAME.")
 ]
@@ -28,3 +37,13 @@ def parse_object(flag: str, text: str | None) -> dict[str, Any] | None:
     if not isinstance(parsed, dict):
         raise DataError(f"{flag} is {brief(text)}", """Give a JSON object, such as '{"name": true}'.""")
     return parsed
+
+
+def open_store(path: str, split: str | None, options: str | None) -> tokenway.Store:
+    keywords: dict[str, Any] = {"split": split} | (parse_object("--open-options", options) or {})
+    return tokenway.Store.open(path, **keywords)
+
+
+def listed(values: list[str] | None) -> list[str]:
+    """The items of an option that may be repeated, or hold several with commas between them."""
+    return [item.strip() for value in values or () for item in value.split(",")]

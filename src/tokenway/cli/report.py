@@ -14,7 +14,8 @@ _MOST_TOKENS_SHOWN = 2000
 
 
 def headline(report: dict[str, Any]) -> list[tuple[str, str]]:
-    lines = [("Kind", report["kind"]), ("Rows", f"{report['rows']:,}"), ("Tokens", f"{report['tokens']:,}")]
+    lines = [("Format", report["format"])] * (report["format"] != "tokenway")
+    lines += [("Kind", report["kind"]), ("Rows", f"{report['rows']:,}"), ("Tokens", f"{report['tokens']:,}")]
     if report["kind"] not in ("classification", "regression", "sentences", "spans"):
         lines.append(("Trained", f"{report['trained_tokens']:,} ({report['trained_share']:.1%})"))
     lines.append(("Records", f"{report['records']:,} read, {report['rejected']:,} rejected"))
@@ -48,12 +49,12 @@ def remarks(report: dict[str, Any]) -> list[tuple[str, str]]:
     ]
 
 
-def write_page(path: Path, name: str, store: Any, report: dict[str, Any]) -> None:
+def write_page(path: Path, name: str, store: Any, report: dict[str, Any], tokenizer: str | None) -> None:
     import jinja2
 
-    from tokenway.jobs.views import runs_of, tokenizer_of, view_of
+    from tokenway.jobs.views import runs_of, speller_of, view_of
 
-    tokenizer = tokenizer_of(store)
+    spell = speller_of(store, tokenizer)
     rows = sorted({len(store) * sample // _SAMPLES for sample in range(_SAMPLES)})
     environment = jinja2.Environment(autoescape=True, finalize=lambda value: visible(str(value)))
     page = environment.from_string((resources.files("tokenway.cli") / "report.html").read_text("utf-8")).render(
@@ -61,7 +62,7 @@ def write_page(path: Path, name: str, store: Any, report: dict[str, Any]) -> Non
         headline=headline(report),
         charts=bars(report),
         remarks=remarks(report),
-        views=[view_of(store, row, tokenizer) for row in rows],
+        views=[view_of(store, row, spell) for row in rows],
         runs=lambda tokens: runs_of(tokens[:_MOST_TOKENS_SHOWN], store.schema.kind),
         most_tokens=_MOST_TOKENS_SHOWN,
     )

@@ -7,8 +7,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-import tokenway
-from tokenway.cli.options import StorePath
+from tokenway.cli.options import OpenOptions, ShownTokenizer, Split, StorePath, open_store
 from tokenway.cli.terminal import visible
 from tokenway.core.errors import DataError
 
@@ -20,17 +19,20 @@ def show(
     store: StorePath,
     rows: Annotated[list[int] | None, Argument(metavar="[ROW...]", help="From 0; by default the first three.")] = None,
     tokens: Annotated[bool, Option("--tokens", help="List each token with its id and label.")] = False,
+    tokenizer: ShownTokenizer = None,
+    split: Split = None,
+    open_options: OpenOptions = None,
 ) -> None:
     """Print rows, with the trained tokens in ⟦brackets⟧."""
-    from tokenway.jobs.views import runs_of, tokenizer_of, view_of
+    from tokenway.jobs.views import runs_of, speller_of, view_of
 
-    opened = tokenway.Store.open(store)
+    opened = open_store(store, split, open_options)
     for index in rows or ():
         if not -len(opened) <= index < len(opened):
             raise DataError(f"there is no row {index}", f"Give a row from 0 to {len(opened) - 1}.", store)
-    tokenizer = tokenizer_of(opened)
+    spell = speller_of(opened, tokenizer)
     for index in rows or range(min(len(opened), 3)):
-        view = view_of(opened, index, tokenizer)
+        view = view_of(opened, index, spell)
         typer.secho(visible(view.title), bold=True)
         for name, sequence in view.sequences.items():
             if name:

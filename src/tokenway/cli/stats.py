@@ -10,7 +10,7 @@ import typer
 from typer import Option
 
 import tokenway
-from tokenway.cli.options import StorePath
+from tokenway.cli.options import OpenOptions, ShownTokenizer, Split, StorePath, open_store
 from tokenway.cli.report import bars, headline, remarks, write_page
 from tokenway.cli.terminal import visible
 
@@ -22,12 +22,15 @@ def stats(
     length: Annotated[int | None, Option(help="Also give the padding and packing waste at this length.")] = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
     html: Annotated[Path | None, Option(metavar="FILE", help="Also write a page with plots and sample rows.")] = None,
+    tokenizer: ShownTokenizer = None,
+    split: Split = None,
+    open_options: OpenOptions = None,
 ) -> None:
     """Lengths, classes, and what was dropped, cut or split."""
-    opened = tokenway.Store.open(store)
+    opened = open_store(store, split, open_options)
     report = tokenway.stats(opened, length)
     if html:
-        write_page(html, store, opened, report)
+        write_page(html, store, opened, report, tokenizer)
     if as_json:
         print(json.dumps(report, indent=2))
     else:

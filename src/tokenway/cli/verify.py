@@ -2,13 +2,24 @@
 
 from __future__ import annotations
 
+from typing import Annotated
+
+from typer import Option
+
 import tokenway
-from tokenway.cli.options import StorePath
+from tokenway.cli.options import OpenOptions, Split, StorePath, open_store
 from tokenway.cli.terminal import plural, visible
 
 
-def verify(store: StorePath) -> None:
+def verify(
+    store: StorePath,
+    tokenizer: Annotated[str | None, Option(metavar="NAME", help="Check the ids against its vocabulary.")] = None,
+    split: Split = None,
+    open_options: OpenOptions = None,
+) -> None:
     """Check every byte of a store, and name a damaged file."""
-    opened = tokenway.Store.open(store)
-    tokenway.verify(opened)
+    opened = open_store(store, split, open_options)
+    tokenway.verify(opened, tokenizer=tokenizer)
     print(visible(f"{store} is sound: {plural(len(opened), 'row')}."))
+    if opened.format != "tokenway":
+        print(f"The {opened.format} format has no checksums, so an id that changed into another would not be seen.")

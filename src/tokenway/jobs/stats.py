@@ -12,10 +12,12 @@ from typing import Any
 import numpy as np
 
 from tokenway.core.batch import IGNORE
-from tokenway.core.errors import check_int
+from tokenway.core.errors import DataError, check_int
 from tokenway.core.ragged import Array
 from tokenway.jobs.views import class_name
 from tokenway.store.indexed import damaged
+from tokenway.store.manifest import COUNTS
+from tokenway.store.readers import stretches
 from tokenway.store.store import Store
 
 _ROWS_AT_ONCE = 1 << 16
@@ -24,17 +26,22 @@ _PLACES_SHOWN = 10
 _REASONS_SHOWN = 20
 
 
-def stats(store: Store | str | os.PathLike[str], length: int | None = None) -> dict[str, Any]:
+def stats(
+    store: Store | str | os.PathLike[str], length: int | None = None, *, split: str | None = None
+) -> dict[str, Any]:
     """JSON data: counts, lengths, classes, what `prepare` changed or rejected, and the waste at a fixed `length`.
 
     Where a row has two sequences, its length is the longer one's.
     """
-    store = store if isinstance(store, Store) else Store.open(store)
+    store = Store.of(store, split)
+    if not len(store):
+        raise DataError("this holds no row", "Give data that has some.", str(store.path))
     by_sequence = [store.lengths(names[0]) for names in store.schema.sequences]
-    lengths, counts = np.max(by_sequence, axis=0), store.manifest.counts
+    lengths, counts = np.max(by_sequence, axis=0), _counts(store, by_sequence)
     shortest, *middle, longest = np.percentile(lengths, [0, 50, 90, 99, 100], method="nearest").tolist()
     edges = np.unique([shortest, *np.geomspace(max(shortest, 1), longest + 1, _BINS + 1).round().astype(int)]).tolist()
     report = {
+        "format": store.format,
         "kind": store.schema.kind,
         **counts,
         "trained_share": counts["trained_tokens"] / max(counts["tokens"], 1),
@@ -59,12 +66,21 @@ def stats(store: Store | str | os.PathLike[str], length: int | None = None) -> d
     )
 
 
+def _counts(store: Store, by_sequence: list[Array]) -> dict[str, int]:
+    if store.format == "tokenway":
+        return store.manifest.counts
+    trained = sum(int(store.count_trained(np.arange(*rows)).sum()) for rows in stretches(by_sequence[0], 1 << 20))
+    tokens = sum(int(lengths.sum(dtype=np.int64)) for lengths in by_sequence)
+    counts = {"records": len(store), "rows": len(store), "tokens": tokens, "trained_tokens": trained}
+    return dict.fromkeys(COUNTS, 0) | counts
+
+
 def _class_counts(store: Store) -> dict[str, int]:
     kind = store.schema.kind
     name = {"classification": "labels", "tagging": "labels", "spans": "spans", "kto": "label"}.get(kind)
     counts: Counter[int] = Counter(dict.fromkeys(range(len(store.classes or ())), 0))
     for start in range(0, len(store) if name else 0, _ROWS_AT_ONCE):
-        values = store.locate(np.arange(start, min(start + _ROWS_AT_ONCE, len(store))))[name or ""].read().values
+        values = store.readers[name or ""].read(start, min(start + _ROWS_AT_ONCE, len(store))).values
         numbers, found = np.unique(values[::3] if kind == "spans" else values[values != IGNORE], return_counts=True)
         counts.update(dict(zip(numbers.tolist(), found.tolist(), strict=True)))
     return {class_name(number, store.schema): counts[number] for number in sorted(counts)}
@@ -82,7 +98,7 @@ def _grouped(store: Store, report: str, key: str) -> list[dict[str, Any]]:
 
 
 def _entries(store: Store, report: str, key: str) -> Iterator[tuple[str, str]]:
-    if name := store.manifest.report(report):
+    if store.format == "tokenway" and (name := store.manifest.report(report)):
         with (store.path / name).open("rb") as file:
             try:
                 yield from ((str(entry[key]), f"{entry['file']}:{entry['line']}") for entry in map(json.loads, file))
@@ -99,5 +115,16 @@ def _waste(store: Store, by_sequence: list[Array], length: int) -> dict[str, Any
         "rows_too_long": int((~fits).sum()),
         "tokens_over": sum(int(np.maximum(lengths - length, 0).sum()) for lengths in by_sequence),
         "padding_waste": 1 - sum(int(lengths[fits].sum()) for lengths in by_sequence) / slots if slots else None,
-        "packing_waste": None,
+        "packing_waste": _packing_waste(store, np.sum(by_sequence, axis=0) <= length, length),
     }
+
+
+def _packing_waste(store: Store, fits: Array, length: int) -> float | None:
+    """As `pack` would leave it: a long text is split, and any other row that is too long is left out."""
+    from tokenway.batching.options import PACKABLE
+    from tokenway.batching.pack import pack  # Imports Numba, which the other figures don't need.
+
+    is_text = store.schema.kind == "text"
+    if store.schema.kind not in PACKABLE or not (is_text or fits.any()) or length >= 2**31:
+        return None
+    return 1 - pack(store, length, overflow="split" if is_text else "drop").fill

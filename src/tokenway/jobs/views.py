@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +16,10 @@ from tokenway.sources.inputs import place
 from tokenway.store.store import Store
 from tokenway.text.detokenizer import Detokenizer
 from tokenway.text.tokenizer import Tokenizer
+
+Speller = Callable[[list[int]], list[str]]  # Each token's text.
+
+_MOST_TOKENS = 1 << 15  # A row of llm.c's is a whole shard.
 
 
 class Token(NamedTuple):
@@ -35,30 +41,44 @@ class RowView(NamedTuple):
     facts: list[tuple[str, str]]
 
 
-def tokenizer_of(store: Store) -> Tokenizer:
-    """From the files that the manifest lists, and no others that may lie beside them."""
-    files = {name: (store.tokenizer_path / name).read_bytes() for name in store.manifest.tokenizer_files}
-    return Tokenizer(files, str(store.tokenizer_path))
+def speller_of(store: Store, tokenizer: str | None = None) -> Speller:
+    """By the caller's tokenizer, else the store's own, else its dictionary; else the ids stand for themselves."""
+    if tokenizer is not None:
+        return functools.partial(_decoded, Tokenizer.load(tokenizer))
+    if "tokenizer.json" in (files := store.tokenizer_files):
+        return functools.partial(_decoded, Tokenizer(files, str(store.tokenizer_path)))
+    symbols = dict(enumerate(dictionary.symbols)) if (dictionary := store.dictionary) else {}
+    return lambda ids: [f"{' ' * (place > 0)}{symbols.get(token, token)}" for place, token in enumerate(ids)]
 
 
-def view_of(store: Store, index: int, tokenizer: Tokenizer) -> RowView:
-    row, schema = store[index], store.schema
+def _decoded(tokenizer: Tokenizer, ids: list[int]) -> list[str]:
+    """An id that the tokenizer lacks is shown, since it may mean that this is the wrong one."""
+    stream = Detokenizer(tokenizer)
+    texts = [stream.add(int(token)) if 0 <= token < tokenizer.vocab_size else f"<id {token}>" for token in ids]
+    texts[-1:] = [text + stream.finish() for text in texts[-1:]]
+    return texts
+
+
+def view_of(store: Store, index: int, spell: Speller) -> RowView:
+    stored, schema = store.stored(index), store.schema
+    sizes = [len(stored[names[0]]) for names in schema.sequences]
+    is_cut = max(sizes) > _MOST_TOKENS and store.format != "tokenway"
+    row = {k: schema.fields[k].value(flat[:_MOST_TOKENS]) for k, flat in stored.items()} if is_cut else store[index]
     names = {"preference": ("chosen", "rejected"), "seq2seq": ("source", "target")}.get(schema.kind, ("",))
     sequences = {}
     for name, fields in zip(names, schema.sequences, strict=True):
-        ids, stream = row[fields[0]].tolist(), Detokenizer(tokenizer)
-        texts = [stream.add(token) for token in ids]
-        texts[-1:] = [text + stream.finish() for text in texts[-1:]]
-        sequences[name] = list(map(Token, ids, texts, _labels(row, fields, schema)))
+        ids = row[fields[0]].tolist()
+        sequences[name] = list(map(Token, ids, spell(ids), _labels(row, fields, schema)))
     facts = [
         (name, _fact(name, row[name], schema))
         for name, field in schema.fields.items()
-        if field.form in ("scalar", "string")
+        if field.form in ("scalar", "string") or field.is_extra
     ]
+    facts += [("not shown", f"all after the first {_MOST_TOKENS:,} tokens")] if is_cut else []
     for kind, first, last in row["spans"].tolist() if schema.kind == "spans" else ():
         text = "".join(token.text for token in sequences[""][first : last + 1])
         facts.append((class_name(kind, schema), f"{text.strip()} (tokens {first} to {last})"))
-    size = sum(map(len, sequences.values()))
+    size = sum(sizes)
     trained = "" if schema.kind in _WHOLE_ROW else f", {store.trained_tokens(index):,} trained"
     return RowView(f"row {index} · {place(*store.source(index))} · {size:,} tokens{trained}", sequences, facts)
 

@@ -1,25 +1,32 @@
-"""A column: Megatron's indexed pair, `.bin` (the values back to back) and `.idx` (where each row lies)."""
+"""Writing a column as an indexed pair: `.bin` (the values back to back) and `.idx` (where each row lies)."""
 
 from __future__ import annotations
 
 import hashlib
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import xxhash
+from numpy.typing import DTypeLike
 
 from tokenway.core.errors import DataError
 from tokenway.core.ragged import Array, Ragged
 
-DTYPE_CODES = {"uint8": 1, "int32": 4, "int64": 5, "float64": 6, "float32": 7, "uint16": 8}
+DTYPE_CODES = {"uint8": 1, "int32": 4, "int64": 5, "float64": 6, "float32": 7, "uint16": 8}  # Those of our own shards.
+_INTEGER_CODES = {"uint8": 1, "int8": 2, "int16": 3, "int32": 4, "int64": 5, "uint16": 8}
+DIALECT_CODES = {
+    "megatron": _INTEGER_CODES | DTYPE_CODES,
+    "fairseq": _INTEGER_CODES | {"float64": 6, "uint32": 9, "uint64": 10},
+}
 
-# Magic, version, dtype code, rows, documents plus one. Then int32 lengths, int64 byte starts, int64 document starts.
-_HEADER = struct.Struct("<9sQBQQ")
-_MAX_READ_BYTES = 1 << 13  # A process can map only some 65,000 files, so tiny ones are read.
-_MAGIC = b"MMIDIDX\0\0"
+# Magic, version, dtype code and rows; Megatron adds its documents plus one. Then int32 lengths and int64 byte starts;
+# Megatron adds each document's first row as int64, and may add an int8 mode for each row.
+HEADER = struct.Struct("<9sQBQ")
+MAGIC = b"MMIDIDX\0\0"
+ROWS_AT_ONCE = 1 << 15  # Of an index, so that its temporaries stay in the cache.
 
 
 class FileFacts(NamedTuple):
@@ -28,81 +35,78 @@ class FileFacts(NamedTuple):
 
 
 def damaged(path: object, cause: str) -> DataError:
-    return DataError(f"the store is damaged: {cause}", "Copy it again, or run prepare again.", str(path))
+    return DataError(f"the store is damaged: {cause}", "Copy it again, or run the job that wrote it again.", str(path))
 
 
-def index_size(rows: int) -> int:
-    return _HEADER.size + 12 * rows + 8 * (rows + 1)
+def exactly(values: Array, dtype: DTypeLike) -> Array:
+    """`values` as `dtype`. One that would wrap or be rounded is an error."""
+    target = np.dtype(dtype)
+    if values.dtype == target:
+        return values
+    with np.errstate(invalid="ignore", over="ignore"):
+        cast = values.astype(target)
+    is_widened = np.can_cast(values.dtype, target) and target.itemsize > values.dtype.itemsize
+    if not is_widened and (changed := cast != values).any():
+        raise DataError(f"the value {values[changed][0]} does not fit {target}", "Choose a dtype that holds it.")
+    return cast
+
+
+def index_parts(
+    lengths: Array, dtype: np.dtype, dialect: str, documents: Array | None = None, modes: Array | None = None
+) -> Iterator[bytes | memoryview]:
+    """An index's bytes. By default each row is one document."""
+    rows, done = len(lengths), 0
+    yield HEADER.pack(MAGIC, 1, DIALECT_CODES[dialect][dtype.name], rows)
+    if dialect == "megatron":
+        yield struct.pack("<Q", rows + 1 if documents is None else len(documents))
+    yield exactly(lengths, "<i4").data
+    for start in range(0, rows, ROWS_AT_ONCE):
+        sizes = np.multiply(lengths[start : start + ROWS_AT_ONCE], dtype.itemsize, dtype=np.int64)
+        starts = np.cumsum(sizes) - sizes + done
+        done = starts[-1] + sizes[-1]
+        yield starts.data
+    if dialect == "megatron":
+        for start in range(0, rows + 1 if documents is None else 0, ROWS_AT_ONCE):
+            yield np.arange(start, min(start + ROWS_AT_ONCE, rows + 1), dtype="<i8").data
+        yield b"" if documents is None else exactly(documents, "<i8").data
+        yield b"" if modes is None else exactly(modes, "i1").data
 
 
 class ColumnWriter:
-    """Appends rows to `{prefix}.bin`; `close` writes `{prefix}.idx`. Each row is one document."""
+    """Appends rows to `{prefix}.bin`; `close` writes `{prefix}.idx`. Only a manifest has a use for checksums."""
 
-    def __init__(self, prefix: Path, dtype: str) -> None:
-        self._prefix, self._dtype = prefix, np.dtype(dtype)
-        self._lengths = [np.zeros(0, np.int64)]
-        self._checksum = xxhash.xxh3_64()
-        Path(f"{prefix}.bin").write_bytes(b"")
+    def __init__(self, prefix: Path, dtype: str, dialect: str = "megatron", *, has_checksum: bool = True) -> None:
+        self._prefix, self._dtype, self._dialect = prefix, np.dtype(dtype), dialect
+        self._lengths, self._size = [np.zeros(0, np.int32)], 0
+        self._checksum, self._has_checksum = xxhash.xxh3_64(), has_checksum
+        write_file(Path(f"{prefix}.bin"), [])
 
     def append(self, rows: Ragged) -> None:
-        values = rows.values.astype(self._dtype, copy=False)
-        if values is not rows.values and self._dtype.kind != "f" and not np.array_equal(values, rows.values):
-            raise OverflowError(f"{self._prefix}: a value does not fit {self._dtype}")
+        values = rows.values.astype(self._dtype, copy=False) if self._dtype.kind == "f" else rows.values
+        values = exactly(values, self._dtype)
         with Path(f"{self._prefix}.bin").open("ab") as file:
-            file.write(values.data)
-        self._checksum.update(values.data)
-        self._lengths.append(rows.lengths)
+            self._size += file.write(values.data)
+        if self._has_checksum:
+            self._checksum.update(values.data)
+        self._lengths.append(rows.lengths.astype(np.int32) if len(values) < 2**31 else rows.lengths)
 
-    def close(self) -> dict[str, FileFacts]:
+    def close(self, documents: Array | None = None, modes: Array | None = None) -> dict[str, FileFacts]:
         """The facts of both files, by suffix."""
-        lengths = np.concatenate(self._lengths)
-        sizes = lengths * self._dtype.itemsize
-        header = _HEADER.pack(_MAGIC, 1, DTYPE_CODES[self._dtype.name], len(lengths), len(lengths) + 1)
-        arrays = (lengths.astype("<i4"), np.cumsum(sizes) - sizes, np.arange(len(lengths) + 1, dtype="<i8"))
-        index = write_file(Path(f"{self._prefix}.idx"), [header, *(array.tobytes() for array in arrays)])
-        return {"bin": FileFacts(int(sizes.sum()), self._checksum.hexdigest()), "idx": index}
+        parts = index_parts(np.concatenate(self._lengths), self._dtype, self._dialect, documents, modes)
+        index = write_file(Path(f"{self._prefix}.idx"), parts)
+        return {"bin": FileFacts(self._size, self._checksum.hexdigest()), "idx": index}
 
 
-def write_file(path: Path, parts: Iterable[bytes]) -> FileFacts:
-    contents = b"".join(parts)
+def write_file(path: Path, parts: Iterable[bytes | memoryview]) -> FileFacts:
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(contents)
-    return FileFacts(len(contents), xxhash.xxh3_64_hexdigest(contents))
+    checksum = xxhash.xxh3_64()
+    with path.open("wb") as file:
+        for part in parts:
+            file.write(part)
+            checksum.update(part)
+        return FileFacts(file.tell(), checksum.hexdigest())
 
 
 def file_facts(path: Path) -> FileFacts:
     with path.open("rb") as file:
         return FileFacts(path.stat().st_size, hashlib.file_digest(file, xxhash.xxh3_64).hexdigest())
-
-
-class Column:
-    """A mapped pair. Its rows are checked against the size of `.bin` as they are read."""
-
-    def __init__(self, prefix: Path, dtype: str, rows: int) -> None:
-        self.prefix, self.dtype = prefix, np.dtype(dtype)
-        self.data, index = _map(Path(f"{prefix}.bin")), _map(Path(f"{prefix}.idx"))
-        expected = _HEADER.pack(_MAGIC, 1, DTYPE_CODES[dtype], rows, rows + 1)
-        if len(index) != index_size(rows) or index[: _HEADER.size].tobytes() != expected:
-            raise damaged(f"{prefix}.idx", "this index is not the one that the manifest describes")
-        self.lengths = np.frombuffer(index, "<i4", rows, _HEADER.size)
-        self.starts = np.frombuffer(index, "<i8", rows, _HEADER.size + 4 * rows)
-
-    def __getitem__(self, row: int) -> Array:
-        start, length = int(self.starts[row]), int(self.lengths[row])
-        if min(start, length) < 0 or start + length * self.dtype.itemsize > len(self.data):
-            raise damaged(f"{self.prefix}.idx", f"row {row} lies outside the data")
-        return np.frombuffer(self.data, self.dtype, length, start)
-
-
-def _map(path: Path) -> Array:
-    """Python's own `mmap` would hold a file descriptor for each of a store's thousands of files."""
-    try:
-        if path.stat().st_size <= _MAX_READ_BYTES:
-            return np.frombuffer(path.read_bytes(), np.uint8)
-        import pyarrow
-
-        with pyarrow.memory_map(str(path)) as file:
-            return np.frombuffer(file.read_buffer(), np.uint8)
-    except OSError as error:
-        remedy = "If the store was replaced, open it again; if it has very many shards, raise vm.max_map_count."
-        raise DataError(f"the file can't be mapped: {error}", remedy, str(path)) from None

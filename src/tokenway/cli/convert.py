@@ -1,0 +1,43 @@
+"""tokenway convert"""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+import tokenway
+from tokenway.cli.options import OpenOptions, Overwrite, Split, listed, open_store
+from tokenway.cli.terminal import plural, visible
+
+
+def convert(
+    stores: Annotated[list[str], Argument(metavar="STORE...", help="Of any format; several are merged in order.")],
+    out: Annotated[str, Option(metavar="PATH", help="The prefix, file or folder to write.")],
+    to: Annotated[str, Option(metavar="FORMAT", help="megatron, fairseq, mindspeed, llmc, parquet or tokenway.")],
+    split: Split = None,
+    drop: Annotated[list[str] | None, Option(metavar="COLUMN,...", help="Consent to lose these columns.")] = None,
+    dtype: Annotated[str | None, Option(help="Of the ids; by default what the format's own tool chooses.")] = None,
+    out_split: Annotated[str | None, Option(metavar="NAME", help="Names a fairseq or llm.c folder's files.")] = None,
+    shard_tokens: Annotated[int | None, Option(help="For llmc: write a folder of shards of this size.")] = None,
+    tokenizer: Annotated[str | None, Option(metavar="NAME", help="The one that made the ids.")] = None,
+    overwrite: Overwrite = False,
+    open_options: OpenOptions = None,
+    progress: Annotated[bool, Option(help="Show a bar on a terminal.")] = True,
+) -> None:
+    """Write stores in another tool's format. No id changes, and no column is lost without --drop."""
+    done = tokenway.convert(
+        [open_store(store, split, open_options) for store in stores],
+        out,
+        to,
+        drop=listed(drop),
+        dtype=dtype,
+        out_split=out_split,
+        shard_tokens=shard_tokens,
+        tokenizer=tokenizer,
+        overwrite=overwrite,
+        progress=progress,
+    )
+    without = f", without {' and '.join(done.dropped)}" if done.dropped else ""
+    wrote = f"Wrote {plural(done.rows, 'row')} of {plural(done.tokens, 'token')} to {done.path} as {to}{without}."
+    print(visible("\n".join([*done.notes, wrote])))

@@ -1,0 +1,68 @@
+"""tokenway export"""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+from typer import Option
+
+import tokenway
+from tokenway.cli.options import OpenOptions, Split, StorePath, listed, open_store
+from tokenway.cli.terminal import plural, visible
+from tokenway.core.errors import DataError
+
+Items = list[str] | None
+
+
+def export(
+    store: StorePath,
+    out: Annotated[str, Option(metavar="DIR", help="Gets a folder for each input, the labels and a manifest.")],
+    length: Annotated[int | None, Option(help="Every row's width.")] = None,
+    batch_size: Annotated[int, Option(help="The rows in each file.")] = 1,
+    split: Split = None,
+    inputs: Annotated[
+        Items, Option("--inputs", "--input", metavar="INPUT[=NAME],...", help="As in input_ids=src_tokens.")
+    ] = None,
+    dtype: Annotated[
+        Items, Option(metavar="[NAME=]DTYPE,...", help="Of all inputs or of one; by default int64.")
+    ] = None,
+    format: Annotated[str, Option(help="bin, npy or npz.")] = "bin",
+    buckets: Annotated[Items, Option(metavar="LENGTH,...", help="Several widths, in place of --length.")] = None,
+    overflow: Annotated[str, Option(help="For a longer row: error, drop, truncate, cut or split.")] = "error",
+    shuffle: Annotated[bool, Option("--shuffle", help="Take the rows in an order that --seed decides.")] = False,
+    seed: int = 0,
+    limit: Annotated[int | None, Option(help="Take only this many rows, as for calibration.")] = None,
+    pad_id: Annotated[int | None, Option(help="By default the store's, or 0.")] = None,
+    padding_side: Annotated[str, Option(help="right or left.")] = "right",
+    open_options: OpenOptions = None,
+    progress: Annotated[bool, Option(help="Show a bar on a terminal.")] = True,
+) -> None:
+    """Write fixed-shape input files for a runtime such as ais_bench, ONNX Runtime or TensorRT."""
+    if not all(width.isdecimal() for width in listed(buckets)):
+        raise DataError(f"--buckets is {','.join(listed(buckets))!r}", "Give lengths, as in --buckets 32,64,128.")
+    dtypes = {name: value for name, _, value in (item.rpartition("=") for item in listed(dtype))}
+    done = tokenway.export(
+        open_store(store, split, open_options),
+        out,
+        length,
+        batch_size,
+        inputs=listed(inputs) or None,
+        dtype={name or "*": value for name, value in dtypes.items()},
+        format=format,
+        buckets=list(map(int, listed(buckets))),
+        overflow=overflow,
+        shuffle=shuffle,
+        seed=seed,
+        limit=limit,
+        pad_id=pad_id,
+        padding_side=padding_side,
+        progress=progress,
+    )
+    lines = [*done.notes]
+    if done.dropped_rows or done.cut_rows:
+        lost = f"dropped {plural(done.dropped_rows, 'row')} and cut {done.cut_rows:,}"
+        lines.append(f"The overflow rule {lost}, which lost {plural(done.lost_tokens, 'token')}.")
+    filler = f", filled up with {plural(done.filler_rows, 'row')}" if done.filler_rows else ""
+    batches = f"{done.batches:,} batch{'es' * (done.batches != 1)}"
+    lines.append(f"Wrote {plural(done.rows, 'row')} to {out} in {batches}{filler}: {', '.join(done.inputs)}.")
+    print(visible("\n".join(lines)))

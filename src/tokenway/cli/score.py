@@ -1,0 +1,34 @@
+"""tokenway score"""
+
+from __future__ import annotations
+
+import json
+from typing import Annotated
+
+from typer import Argument, Option
+
+import tokenway
+from tokenway.cli.terminal import visible
+
+
+def score(
+    export: Annotated[str, Argument(metavar="EXPORT_DIR", help="What export wrote.")],
+    outputs: Annotated[str, Argument(metavar="OUTPUT_DIR", help="What the runtime wrote.")],
+    as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+    predictions: Annotated[str | None, Option(metavar="FILE", help="Write each row's, as JSON Lines.")] = None,
+    dtype: Annotated[str, Option(help="Of raw outputs: float32, float16 or float64.")] = "float32",
+    output: Annotated[int, Option(help="Which of the model's outputs holds the logits.")] = 0,
+    num_classes: Annotated[int | None, Option(help="The model's, where the labels don't show them all.")] = None,
+    positive: Annotated[str | None, Option(metavar="CLASS", help="Whose F1 to give, of two classes.")] = None,
+) -> None:
+    """Score a runtime's outputs against an export's labels."""
+    report = tokenway.score(
+        export, outputs, predictions=predictions, dtype=dtype, output=output, num_classes=num_classes, positive=positive
+    )
+    if as_json:
+        print(json.dumps(report, indent=2))
+        return
+    for name, value in report.items():
+        if not isinstance(value, dict):
+            text = "undefined" if value is None else f"{value:.4f}" if isinstance(value, float) else value
+            print(visible(f"{name:<22}{text}"))

@@ -1,0 +1,1 @@
+"""The parts of `convert`: its inputs as one, and a writer for each format."""

@@ -1,0 +1,130 @@
+"""Writing fairseq's mmap form: one split, or the folder of a sentence task."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import numpy as np
+
+from tokenway.core.errors import DataError, brief
+from tokenway.core.ragged import Ragged
+from tokenway.jobs.conversion.merged import Merged
+from tokenway.jobs.conversion.target import Files, Settings, as_prefix, pair_files
+from tokenway.store.foreign.dictionary import BOS, DICTIONARY, EOS, LABEL_DICTIONARY, PAD, SPECIALS, dictionary_of
+from tokenway.store.foreign.fairseq import later_shards, splits_in
+from tokenway.store.indexed import DIALECT_CODES, ColumnWriter, write_file
+from tokenway.store.readers import Joined
+
+_TOKENS_AT_ONCE = 1 << 20
+
+
+class Fairseq(Files):
+    format = "fairseq"
+
+    def __init__(self, rows: Merged, settings: Settings) -> None:
+        super().__init__(rows, settings)
+        self.require(["input_ids"], "Use --to mindspeed, parquet or tokenway.")
+        schema = rows.schema
+        self._has_fairseq_ids = (schema.pad_id, schema.eos_id) == (PAD, EOS)
+        is_sentences = schema.kind in ("classification", "regression", "sentences")
+        self._is_task = is_sentences and self._has_fairseq_ids
+        self.kept = ["input_ids", *["labels"] * (self._is_task and "labels" in rows.fields)]
+        if is_sentences and not self._is_task and "labels" in rows.fields:
+            cause = "a fairseq sentence task needs RoBERTa's special ids: <s> 0, <pad> 1 and </s> 2"
+            raise DataError(cause, "Prepare the data with such a tokenizer, or give --drop labels.")
+        has_types = self._is_task and "token_type_ids" in rows.fields
+        if has_types and rows.span("token_type_ids") == (0, 0):
+            self.kept.append("token_type_ids")  # All zeros is what a model assumes without them.
+        readers = [store.readers["input_ids"] for store in rows.stores]
+        self._is_pair = has_types or any(isinstance(one, Joined) and len(one.parts) == 2 for one in readers)
+        if not self._is_task:
+            self.out = self.out / settings.split if self.out.is_dir() else as_prefix(self.out)
+
+    def keeps_dtype(self) -> bool:
+        """Without a dictionary, fairseq's own choice is the best guide. The legacy form is always int32."""
+        columns = (column for store in self.rows.stores for column in store.readers["input_ids"].columns())
+        return all(column.dialect == "fairseq" and not column.shift for column in columns)
+
+    def replaced(self) -> list[Path]:
+        if not self._is_task:
+            return pair_files(self.out)
+        prefixes = [self.out / name / self.settings.split for name in ("input0", "input1", "label")]
+        return [*pair_files(*prefixes), Path(f"{prefixes[-1]}.label")]
+
+    def write(self, out: Path) -> None:
+        dtype = self.ids_dtype("input_ids", DIALECT_CODES["fairseq"], ("uint32", "int32", "int64"))
+        names = ["input0", *["input1"] * self._is_pair]
+        prefixes = [Path(out.name, name, self.settings.split) for name in names] if self._is_task else [Path(out.name)]
+        for prefix in prefixes:
+            self._write_dictionary(out.parent, prefix, self._dictionary())
+        columns = [ColumnWriter(out.parent / prefix, dtype, "fairseq", has_checksum=False) for prefix in prefixes]
+        for chunk in self.rows.chunks(["input_ids"], _TOKENS_AT_ONCE):
+            parts = _sentences(chunk["input_ids"], self._is_pair) if self._is_task else [chunk["input_ids"]]
+            for column, part in zip(columns, parts, strict=True):
+                column.append(part)
+        for column in columns:
+            column.close()
+        if "labels" in self.kept:
+            self._write_labels(out.parent, Path(out.name, "label", self.settings.split))
+        if later := later_shards(self.out.parent / prefixes[0]):
+            self.notes.append(f"{later[min(later)]} lies beside the output, and will be read as a shard of it.")
+
+    def _dictionary(self) -> bytes | None:
+        """A tokenizer's ids are used as they are, so each is its own symbol."""
+        schema = self.rows.schema
+        if DICTIONARY in self.rows.tokenizer_files:
+            return self.rows.tokenizer_files[DICTIONARY]
+        if self._has_fairseq_ids and (size := schema.vocab_size):
+            return dictionary_of(map(str, range(len(SPECIALS), size - (schema.mask_id == size - 1))))
+        self.notes.append("No dict.txt was written: fairseq takes ids 0 to 3 for <s>, <pad>, </s> and <unk>.")
+        return None
+
+    def _write_dictionary(self, draft: Path, prefix: Path, contents: bytes | None) -> None:
+        """A folder's splits share its dictionary, so another one is replaced only along with the last of them."""
+        name = prefix.with_name("dict.txt")
+        old = self.out.parent / name
+        if contents is None or (old.is_file() and old.read_bytes() == contents):
+            return
+        if old.exists() and not (self.settings.overwrite and splits_in(old.parent) == [prefix.name]):
+            raise DataError("this dictionary differs from the rows' own", "Choose another folder.", str(old))
+        write_file(draft / name, [contents])
+
+    def _write_labels(self, draft: Path, prefix: Path) -> None:
+        labels, schema = self.rows.values("labels"), self.rows.schema
+        if schema.kind == "regression":
+            write_file(Path(f"{draft / prefix}.label"), ["\n".join([*labels.astype(str), ""]).encode()])
+            return
+        if labels.min() < 0:
+            cause = f"its label is {labels.min()}, which is no class"
+            raise DataError(cause, "Give --drop labels.", f"row {labels.argmin()}")
+        classes = schema.classes or tuple(map(str, range(labels.max() + 1)))
+        for name in (name for name in classes if name in SPECIALS or "\n" in name or "\r" in name):
+            raise DataError(f"fairseq's dictionary can't hold the class {brief(name)}", "Rename it.")
+        self._write_dictionary(draft, prefix, self.rows.tokenizer_files.get(LABEL_DICTIONARY) or dictionary_of(classes))
+        column = ColumnWriter(draft / prefix, "uint16" if len(classes) < 65_496 else "uint32", "fairseq")
+        words = np.column_stack([labels + len(SPECIALS), np.full_like(labels, EOS)])
+        column.append(Ragged(words.ravel(), 2 * np.arange(len(labels) + 1)))
+        column.close()
+
+
+def _sentences(rows: Ragged, is_pair: bool) -> list[Ragged]:
+    """Without the `<s>` before the first and the `</s>` before the second, which fairseq's task adds."""
+    starts, lengths = rows.offsets[:-1], rows.lengths
+    if not lengths.all() or (rows.values[starts] != BOS).any():
+        raise DataError("a row does not start with <s>, as a sentence task's must", "Use RoBERTa's tokenizer.")
+    is_kept = np.ones(len(rows.values), bool)
+    is_kept[starts] = False
+    if not is_pair:
+        return [Ragged.from_lengths(rows.values[is_kept], lengths - 1)]
+    is_end = rows.values == EOS
+    doubled = np.append(np.flatnonzero(is_end[:-1] & is_end[1:]) + 1, len(is_end))
+    separators = doubled[np.searchsorted(doubled, starts)]
+    if (separators >= rows.offsets[1:]).any():
+        raise DataError("a row has no </s></s> between two sentences", "Convert pairs and single sentences apart.")
+    first, second = separators - starts - 1, rows.offsets[1:] - separators - 1
+    is_second = np.repeat(np.tile([False, True], len(rows)), np.column_stack([first + 2, second]).ravel())
+    is_kept[separators] = False
+    return [
+        Ragged.from_lengths(rows.values[is_kept & ~is_second], first),
+        Ragged.from_lengths(rows.values[is_second], second),
+    ]

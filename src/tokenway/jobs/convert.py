@@ -1,0 +1,92 @@
+"""Writing stores in another tool's format."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection, Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tokenway.core.errors import DataError, check_choice, check_int, strict_options
+from tokenway.jobs.conversion.fairseq import Fairseq
+from tokenway.jobs.conversion.llmc import Llmc
+from tokenway.jobs.conversion.megatron import Megatron, MindSpeed
+from tokenway.jobs.conversion.merged import Merged
+from tokenway.jobs.conversion.native import Native
+from tokenway.jobs.conversion.parquet import Parquet
+from tokenway.jobs.conversion.target import Settings, Target
+from tokenway.jobs.progress import progress_bar
+from tokenway.store.foreign.request import check_split
+from tokenway.store.store import Store
+
+StoreLike = Store | str | os.PathLike[str]
+
+_TARGETS: dict[str, type[Target]] = {
+    "megatron": Megatron,
+    "fairseq": Fairseq,
+    "mindspeed": MindSpeed,
+    "llmc": Llmc,
+    "parquet": Parquet,
+    "tokenway": Native,
+}
+
+
+class Converted(NamedTuple):
+    """`notes` say what else the caller should know of the output."""
+
+    path: Path
+    rows: int
+    tokens: int
+    dropped: list[str]
+    notes: list[str]
+
+
+@strict_options
+def convert(
+    inputs: StoreLike | Iterable[StoreLike],
+    out: str | os.PathLike[str],
+    to: str,
+    *,
+    split: str | None = None,
+    drop: Collection[str] = (),
+    dtype: str | None = None,
+    out_split: str | None = None,
+    shard_tokens: int | None = None,
+    tokenizer: Any = None,
+    overwrite: bool = False,
+    progress: bool = True,
+) -> Converted:
+    """Write the rows of one or more stores, in order, as `megatron`, `fairseq`, `mindspeed`, `llmc`, `parquet` or
+    `tokenway`. No value changes: one that doesn't fit is an error. The output appears only when it is complete.
+
+    Args:
+        split: which of each input's sets to read.
+        drop: the columns to leave out. One that the format has no place for must be named here.
+        dtype: of the ids; by default what the format's own tool would choose.
+        out_split: names the files in a fairseq or llm.c folder; by default the input's split, or `train`.
+        shard_tokens: for `llmc`, write a folder of shards with this many tokens each.
+        tokenizer: the one that made the ids, for inputs that don't record it.
+    """
+    check_choice("to", to, _TARGETS)
+    check_split(out_split)
+    if shard_tokens is not None and to != "llmc":
+        raise DataError("shard_tokens is for llmc only", "Leave it out.")
+    stores = [Store.of(one, split) for one in ([inputs] if isinstance(inputs, str | os.PathLike | Store) else inputs)]
+    dropped = [drop] if isinstance(drop, str) else list(drop)
+    rows = Merged(stores, dropped, tokenizer)
+    settings = Settings(
+        out=Path(os.path.normpath(Path(out).expanduser().absolute())),
+        split=out_split or stores[0].split or "train",
+        dtype=dtype if dtype is None or isinstance(dtype, str) else np.dtype(dtype).name,
+        shard_tokens=None if shard_tokens is None else check_int("shard_tokens", shard_tokens, 1, 2**31 - 1),
+        overwrite=overwrite,
+    )
+    target = _TARGETS[to](rows, settings)
+    if lost := [name for name in rows.fields if name not in target.kept]:
+        remedy = f"To leave {'it' if len(lost) == 1 else 'them'} out, give --drop {','.join(lost)} (drop={lost})."
+        raise DataError(f"converting to {to} would lose {' and '.join(lost)}", remedy, str(stores[0].path))
+    with progress_bar(rows.tokens, enabled=progress) as rows.advance:
+        target.publish()
+    return Converted(target.out, len(rows), rows.tokens, dropped, target.notes)

@@ -1,0 +1,93 @@
+"""Measures of predictions against labels. An F1 or a Matthews correlation of 0/0 is 0."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tokenway.core.ragged import Array, Ragged
+
+# The L and U of BILOU, and the M of BMES, are other letters for E, S and I.
+_TAG = re.compile(r"([BIESLUM])(?:[-_](.*))?", re.DOTALL)
+
+
+def classification(labels: Array, predicted: Array, names: Sequence[str], positive: int) -> dict[str, Any]:
+    """Of two classes, `f1` is the positive one's. Of more, it is the mean over those that occur or are predicted."""
+    hits, true, found = (np.bincount(x, minlength=len(names)) for x in (labels[labels == predicted], labels, predicted))
+    by_class = {
+        number: _f1(hits[number], found[number], true[number]) for number in np.flatnonzero(true + found).tolist()
+    }
+    macro = sum(one["f1"] for one in by_class.values()) / len(by_class)
+    rows, correct = len(labels), int(hits.sum())
+    true, found = true.astype(np.float64), found.astype(np.float64)
+    spread = math.sqrt((rows**2 - found @ found) * (rows**2 - true @ true))
+    report: dict[str, Any] = {"correct": correct, "accuracy": correct / rows, "f1": macro, "macro_f1": macro}
+    if len(names) == 2:
+        report |= {"f1": by_class.get(positive, {"f1": 0.0})["f1"], "positive_class": names[positive]}
+    return report | {
+        "matthews_correlation": float(correct * rows - true @ found) / spread if spread else 0.0,
+        "classes": {names[number]: one for number, one in by_class.items()},
+    }
+
+
+def regression(labels: Array, predicted: Array) -> dict[str, Any]:
+    """A correlation with a constant is None."""
+    labels, predicted = labels.astype(np.float64), predicted.astype(np.float64)
+    return {
+        "pearson": _correlation(labels, predicted),
+        "spearman": _correlation(_ranks(labels), _ranks(predicted)),
+        "mean_squared_error": float(np.mean((labels - predicted) ** 2)),
+    }
+
+
+def tagging(labels: Ragged, predicted: Ragged, names: Sequence[str]) -> dict[str, Any]:
+    """By CoNLL's rules: an entity counts if its type and both its ends are right, and a stray `I-` starts one."""
+    report: dict[str, Any] = {
+        "words": len(labels.values),
+        "accuracy": float(np.mean(labels.values == predicted.values)),
+    }
+    matches = [_TAG.fullmatch(name) for name in names]
+    if not any(match and (match[2] or match[1] == "B") for match in matches):  # Parts of speech, or unnamed tags.
+        return report | classification(labels.values, predicted.values, names, 1)
+    roles = [match[1] if match else "O" if name == "O" else "I" for name, match in zip(names, matches, strict=True)]
+    types, type_of = np.unique(
+        [(m[2] or "") if m else name for name, m in zip(names, matches, strict=True)], return_inverse=True
+    )
+    true, found = (_entities(tags, np.array(roles), type_of) for tags in (labels, predicted))
+    hits = np.where((true == found).all(axis=0), true[0], -1)
+    counts = [np.bincount(kinds[kinds >= 0], minlength=len(types)) for kinds in (hits, found[0], true[0])]
+    by_type = {str(name): _f1(*three) for name, *three in zip(types, *counts, strict=True) if any(three)}
+    total = _f1(*(count.sum() for count in counts))
+    return report | {"entities": total.pop("support"), **total, "entity_f1": total["f1"], "types": by_type}
+
+
+def _entities(tags: Ragged, roles: Array, type_of: Array) -> Array:
+    """`[2, words]`: where an entity starts, its type and its last word; elsewhere -1."""
+    kinds = type_of[tags.values]
+    is_inside, opens, closes = (np.isin(roles, list(letters))[tags.values] for letters in ("BIESLUM", "BSU", "ESLU"))
+    goes_on = is_inside & ~opens & (tags.columns > 0)
+    goes_on[1:] &= is_inside[:-1] & ~closes[:-1] & (kinds[1:] == kinds[:-1])
+    firsts, lasts = np.flatnonzero(is_inside & ~goes_on), np.flatnonzero(is_inside & ~np.append(goes_on[1:], False))
+    entities = np.full((2, len(kinds)), -1)
+    entities[:, firsts] = kinds[firsts], lasts
+    return entities
+
+
+def _f1(hits: int, found: int, true: int) -> dict[str, float]:
+    hits, found, true = int(hits), int(found), int(true)
+    shares = {"precision": hits / max(found, 1), "recall": hits / max(true, 1), "f1": 2 * hits / max(found + true, 1)}
+    return shares | {"support": true}
+
+
+def _correlation(first: Array, second: Array) -> float | None:
+    return float(np.corrcoef(first, second)[0, 1]) if np.ptp(first) and np.ptp(second) else None
+
+
+def _ranks(values: Array) -> Array:
+    """Equal values share the mean of their ranks."""
+    _, places, counts = np.unique(values, return_inverse=True, return_counts=True)
+    return (np.cumsum(counts) - (counts - 1) / 2)[places]

@@ -1,0 +1,1 @@
+"""Data that other tools wrote, opened in place."""

@@ -1,0 +1,78 @@
+"""What the caller asked to open, and the files that this allows to be read."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from tokenway.core.errors import DataError, brief, check_choice, check_int, suggest
+from tokenway.core.ragged import Array
+from tokenway.store.column import Column, map_file
+from tokenway.store.dialects import parse_pair
+
+
+@dataclass(frozen=True)
+class Request:
+    """The arguments of `Store.open`."""
+
+    path: Path
+    split: str | None
+    combine: bool
+    dtype: str | None
+    separator: int | None
+    follow_links: bool
+
+    def __post_init__(self) -> None:
+        check_split(self.split)
+        if self.dtype is not None:
+            check_choice("dtype", self.dtype, ("uint8", "uint16", "uint32", "int32", "int64"))
+        if self.separator is not None:
+            check_int("separator", self.separator)
+
+    def map(self, file: Path) -> Array:
+        """A file that the caller named may be a link to anywhere. One that was merely found must stay inside."""
+        is_named = str(file) in (str(self.path), f"{self.path}.bin", f"{self.path}.idx") or (
+            self.path.suffix in (".bin", ".idx") and file.with_suffix("") == self.path.with_suffix("")
+        )
+        folder = self.path if self.path in file.parents else file.parent
+        if not (is_named or self.follow_links or Path(os.path.realpath(file)).is_relative_to(folder.resolve())):
+            remedy = "Copy the data with cp -rL or, if you trust it, open it with follow_links."
+            raise DataError("this is a link that leads out of the folder", remedy, str(file))
+        return map_file(file)
+
+    def pair(self, prefix: Path) -> Column:
+        """Checked in full, since no manifest vouches for it."""
+        column = parse_pair(self.map(Path(f"{prefix}.idx")), self.map(Path(f"{prefix}.bin")), str(prefix))
+        column.check()
+        return column
+
+    def choose(self, splits: Sequence[str], exists: Callable[[str], bool]) -> str:
+        """The split asked for, or the only one."""
+        if self.split is None and len(splits) == 1:
+            return splits[0]
+        if self.split is None:
+            remedy = f"Choose one with split (--split): {', '.join(splits[:20])}."
+            raise DataError("this holds several sets", remedy, str(self.path))
+        if self.split not in splits and not exists(self.split):
+            raise DataError(f"there is no split {self.split!r}", suggest(self.split, splits[:20]), str(self.path))
+        return self.split
+
+    def check_no_split(self) -> None:
+        if self.split is not None:
+            cause = f"this is one set, with no split {self.split!r}"
+            raise DataError(cause, "Leave out split, or give the folder.", str(self.path))
+
+
+def names_in(folder: Path) -> list[str]:
+    """Sorted, without hidden ones; none if there is no such folder."""
+    try:
+        return sorted(path.name for path in folder.iterdir() if not path.name.startswith("."))
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+def check_split(split: object) -> None:
+    if split is not None and not (isinstance(split, str) and split.strip(".") and not {"/", "\0"} & set(split)):
+        raise DataError(f"split is {brief(split)}", "Give a name, such as 'valid'.")

@@ -1,0 +1,82 @@
+"""Finding out what a path holds."""
+
+from __future__ import annotations
+
+import glob
+from pathlib import Path
+
+from tokenway.core.errors import DataError
+from tokenway.store.foreign import fairseq, flat, megatron, mindspeed
+from tokenway.store.foreign.request import Request as Request
+from tokenway.store.foreign.request import names_in
+from tokenway.store.manifest import MANIFEST
+from tokenway.store.native import NativeStore
+from tokenway.store.store import Store
+
+
+def open_store(request: Request) -> Store:
+    store = _open(request)
+    if store.format not in ("llmc", "nanogpt") and (request.dtype, request.separator) != (None, None):
+        raise DataError(f"{store.format} data records its dtype and rows", "Leave out dtype and separator.")
+    return store
+
+
+def _open(request: Request) -> Store:
+    path = request.path
+    folder = path.parent if path.name == MANIFEST else path
+    if (folder / MANIFEST).is_file():
+        if request.split is not None:
+            raise DataError(
+                f"the store has no split {request.split!r}", "Prepare each split as its own store.", str(path)
+            )
+        return NativeStore(folder)
+    if path.is_dir() and not Path(f"{path}.idx").exists():
+        return _open_folder(request)
+    if (store := _open_prefix(request, path)) is not None:
+        request.check_no_split()
+        return store
+    if path.suffix in (".bin", ".idx") and (path.with_suffix(".idx").exists() or path.suffix == ".idx"):
+        request.check_no_split()
+        return _open_pair(request, path.with_suffix(""), combine=False)
+    if path.is_file() and (path.suffix == ".bin" or flat.has_header(path)):
+        request.check_no_split()
+        return flat.open_shards(request, [path])
+    if matches := [Path(match) for match in glob.glob(str(path)) if match.endswith(".bin")]:  # noqa: PTH207
+        return flat.open_shards(request, matches)
+    if Path(f"{path}.bin").exists():
+        remedy = "Copy it again. For llm.c or nanoGPT data, which has no index, give the .bin file's own name."
+        raise DataError("this index is missing", remedy, f"{path}.idx")
+    cause = "this file is not tokenized data" if path.exists() else "no such folder, file or prefix"
+    raise DataError(cause, "Give a store's folder, or Megatron, fairseq, MindSpeed, llm.c or nanoGPT data.", str(path))
+
+
+def _open_prefix(request: Request, prefix: Path) -> Store | None:
+    if Path(f"{prefix}.idx").exists() or fairseq.is_raw(prefix):
+        return _open_pair(request, prefix, combine=request.combine)
+    return mindspeed.open_set(request, prefix)
+
+
+def _open_pair(request: Request, prefix: Path, *, combine: bool) -> Store:
+    column = request.pair(prefix) if Path(f"{prefix}.idx").exists() or not fairseq.is_raw(prefix) else None
+    if column is not None and column.dialect == "megatron":
+        return megatron.open_pair(request, column)
+    return fairseq.open_split(request, prefix, column, combine=combine)
+
+
+def _open_folder(request: Request) -> Store:
+    folder, names = request.path, names_in(request.path)
+    if "input0" in names:
+        return fairseq.open_sentence_task(request)
+    splits = sorted({mindspeed.set_of(name) for name in fairseq.splits_in(folder)})
+    if splits:
+        split = request.choose(splits, lambda name: (folder / f"{name}.idx").exists() or fairseq.is_raw(folder / name))
+        if (store := _open_prefix(request, folder / split)) is not None:
+            if request.split is None and store.format == "megatron" and fairseq.later_shards(folder / split):
+                raise DataError("this holds several sets", "Choose one with split (--split).", str(folder))
+            store.split = split
+            return store
+    shards = [folder / name for name in names if name.endswith(".bin")]
+    if shards and not fairseq.has_dictionary(folder):
+        return flat.open_shards(request, shards)
+    cause = f"this is not a finished store: it has no {MANIFEST}, and no index or shard of another tool's"
+    raise DataError(cause, "Give the folder that prepare wrote, or run prepare again.", str(folder))
