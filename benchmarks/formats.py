@@ -87,7 +87,7 @@ def converting(folder, out):
 def exporting(folder, out):
     row = table("Exporting a million rows at batch 64", "Input", "Length", "Seconds", "Writing such files", "Ratio")
     tw.convert(folder / "task", folder / "store", "tokenway")
-    for name, length, overflow in (("store", 128, "error"), ("task", 64, "error"), ("store", 48, "truncate")):
+    for name, length, overflow in (("store", 128, "error"), ("task", 64, "error"), ("store", 62, "truncate")):
 
         def write(length=length):
             contents = bytes(64 * length * 8)
@@ -99,7 +99,7 @@ def exporting(folder, out):
 
         job = functools.partial(tw.export, folder / name, out, length, 64, overflow=overflow)
         own, plain = into_empty(out, [job, write])
-        row(name + ", a quarter truncated" * (overflow != "error"), length, own, plain, own / plain)
+        row(name + ", 5% truncated" * (overflow != "error"), length, own, plain, own / plain)
 
 
 def main():

@@ -148,6 +148,20 @@ def test_mismatched_labels(tmp_path, labels, message):
         tw.Store.open(files.sentence_task(tmp_path, [[4, 2], [5, 2]], labels=labels))
 
 
+@pytest.mark.parametrize(("text", "message"), [("", "is empty"), ("a 1\n", "holds the id 7")])
+def test_a_dictionary_that_is_too_short(tmp_path, text, message):
+    (files.sentence_task(tmp_path, ROWS) / "input0/dict.txt").write_text(text)
+    with pytest.raises(tw.DataError, match=message):
+        tw.Store.open(tmp_path)
+
+
+def test_a_row_with_two_labels_is_named(tmp_path):
+    files.sentence_task(tmp_path, [[4, 2]] * 3, labels=[4] * 3)
+    files.fairseq(tmp_path / "label/valid", [[4, 2], [4, 5, 2], [2]])
+    with pytest.raises(tw.DataError, match="row 1 has 2 labels"):
+        tw.Store.open(tmp_path)
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -185,6 +199,9 @@ def test_a_pipe_is_refused_and_not_waited_for(tmp_path):
         tw.Store.open(prefix)
 
 
-def test_our_own_shards_open_as_megatron_pairs(tmp_path):
+def test_our_shards_open_as_megatron_pairs_but_not_as_a_store_without_their_manifest(tmp_path):
     write_store(tmp_path, [{"input_ids": row} for row in ROWS], schema_of("text"))
     assert column(tw.Store.open(next(tmp_path.glob("*.input_ids.idx")))) == ROWS
+    (tmp_path / "tokenway.json").unlink()
+    with pytest.raises(tw.DataError, match="not a finished store"):
+        tw.Store.open(tmp_path)

@@ -53,7 +53,8 @@ def test_raw_text_gives_the_binarized_rows(golden, tmp_path):
 def test_raw_text_is_split_and_looked_up_as_in_fairseq(tmp_path):
     (tmp_path / "dict.txt").write_text("a 1\nb 1\n")
     (tmp_path / "train").write_bytes("\ufeffa  b\r\n\r\nb\u2028what\ta".encode())
-    assert column(tw.Store.open(tmp_path)) == [[4, 5, 2], [2], [5, 3, 4, 2]]
+    with pytest.warns(UserWarning, match=r"train:3: .*<unk> \(1 in all"):
+        assert column(tw.Store.open(tmp_path)) == [[4, 5, 2], [2], [5, 3, 4, 2]]
 
 
 @pytest.mark.parametrize(
@@ -219,6 +220,15 @@ def test_packs_and_windows_hold_every_token(foreign):
         assert windows.shape == (3, 13) and len(set(windows.ravel()) & set(range(4, 44))) == 39
 
 
+def test_other_tools_data_is_mixed_and_resumed(tmp_path):
+    documents = tw.Store.open(files.megatron(tmp_path / "a", [[1, 2], [3, 4]], documents=[0, 2]))
+    rows = tw.mix([documents, tw.Store.open(files.legacy(tmp_path / "b", [[5, 6], [7, 8]]))], weights=[1, 1])
+    loader, resumed = tw.Loader(rows, 2), tw.Loader(rows, 2)
+    first = next(iter(loader))
+    resumed.load_state_dict(loader.state_dict())
+    assert sorted(np.ravel([batch["input_ids"] for batch in (first, *resumed)])) == list(range(1, 9))
+
+
 def test_show_stats_and_verify(foreign, command, tmp_path):
     assert "⟦4 5 6" in command("show", foreign, 0)
     assert "⟦%&'" in command("show", foreign, 0, "--tokenizer", GPT2)
@@ -231,7 +241,7 @@ def test_show_stats_and_verify(foreign, command, tmp_path):
 
 def test_the_commands_use_the_dictionary(tmp_path, command):
     files.sentence_task(tmp_path, [[4, 7, 2]], labels=[5])
-    files.sentence_task(tmp_path, [[4, 9, 2]], labels=[4], split="train")
+    files.sentence_task(tmp_path, [[4] * 70_000 + [9, 2]], labels=[4], split="train")
     shown = command("show", tmp_path, "--split", "valid")
     assert "<s> a d </s>" in shown and "labels: 1 (no)" in shown
     report = tw.stats(tmp_path, 8, split="valid")

@@ -161,7 +161,7 @@ def _plan(view: View, collator: Collator, count: int, batch_size: int) -> dict[i
     sizes = view.sizes()[:, :count].max(axis=0)
     least, most = collator.layout.width(int(sizes.min())), collator.layout.width(int(sizes.max()))
     widths = np.full(count, most) if least == most else collator.layout.widths(sizes)
-    places = {width: np.flatnonzero(widths == width) for width in np.flatnonzero(np.bincount(widths)).tolist()}
+    places = {width: np.flatnonzero(widths == width) for width in np.unique(widths).tolist()}
     return {
         k: np.pad(v, (0, -len(v) % batch_size), constant_values=-1).reshape(-1, batch_size) for k, v in places.items()
     }

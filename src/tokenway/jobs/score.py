@@ -54,6 +54,8 @@ def score(
     width = 1 if manifest.kind == "regression" else manifest.num_classes
     if num_classes is not None:
         width = check_int("num_classes", num_classes, 1, 1 if manifest.kind == "regression" else MAX_CLASSES)
+    if manifest.kind in ("classification", "tagging") and (width or 0) < 2:
+        raise DataError("there is only one class", "Give the model's num_classes.", str(folder))
     rows = np.concatenate([bucket.rows[bucket.rows >= 0] for bucket in manifest.buckets])
     files = find_outputs(Path(outputs).expanduser(), manifest, check_int("output", output))
     predicted = _predict(manifest, files, width, dtype)
@@ -109,8 +111,6 @@ def _labels(path: Path, manifest: ExportManifest, like: Ragged, width: int | Non
 def _measure(kind: str, labels: Ragged, predicted: Ragged, names: Sequence[str], positive: object) -> dict[str, Any]:
     if kind == "regression":
         return metrics.regression(labels.values, predicted.values)
-    if len(names) < 2:
-        raise DataError("there is only one class", "Give the model's num_classes.")
     if predicted.values.min() < 0:
         raise DataError("the output for some word is not a number", "Check the model's precision and the dtype.")
     if kind == "tagging":

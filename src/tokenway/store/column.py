@@ -13,6 +13,7 @@ from tokenway.core.ragged import Array, Ragged
 from tokenway.store.indexed import ROWS_AT_ONCE, damaged, exactly
 
 _MAX_READ_BYTES = 1 << 13  # A process can map only some 65,000 files, so tiny ones are read.
+_MAPPED_AT_ONCE = 1 << 16  # What Linux maps around a byte that is touched.
 
 
 @dataclass
@@ -65,8 +66,9 @@ class Column:
         self.check()
         end = self.starts[stop] if stop < len(self) else len(self.data)
         edges = np.append(self.starts[start:stop], end)
-        values = self.data[edges[0] : end].view(self.dtype)
-        return Ragged(values, (edges - edges[0]) >> (self.dtype.itemsize.bit_length() - 1))
+        data = self.data[edges[0] : end]
+        data[::_MAPPED_AT_ONCE].max(initial=0)  # A write from pages that aren't mapped yet takes half as long again.
+        return Ragged(data.view(self.dtype), (edges - edges[0]) >> (self.dtype.itemsize.bit_length() - 1))
 
     def decoded(self, stored: Array, dtype: np.dtype) -> Array:
         """The values that `stored` stands for."""

@@ -12,6 +12,7 @@ from tokenway.store.foreign.request import names_in
 from tokenway.store.manifest import MANIFEST
 from tokenway.store.native import NativeStore
 from tokenway.store.store import Store
+from tokenway.store.writer import _OUR_NAMES
 
 
 def open_store(request: Request) -> Store:
@@ -65,6 +66,8 @@ def _open_pair(request: Request, prefix: Path, *, combine: bool) -> Store:
 
 def _open_folder(request: Request) -> Store:
     folder, names = request.path, names_in(request.path)
+    if any(map(_OUR_NAMES.fullmatch, names)):  # Our own shards would pass for Megatron's.
+        raise _unfinished(folder)
     if "input0" in names:
         return fairseq.open_sentence_task(request)
     splits = sorted({mindspeed.set_of(name) for name in fairseq.splits_in(folder)})
@@ -78,5 +81,11 @@ def _open_folder(request: Request) -> Store:
     shards = [folder / name for name in names if name.endswith(".bin")]
     if shards and not fairseq.has_dictionary(folder):
         return flat.open_shards(request, shards)
-    cause = f"this is not a finished store: it has no {MANIFEST}, and no index or shard of another tool's"
-    raise DataError(cause, "Give the folder that prepare wrote, or run prepare again.", str(folder))
+    if shards:
+        raise DataError("this index is missing", "Copy it again.", str(shards[0].with_suffix(".idx")))
+    raise _unfinished(folder)
+
+
+def _unfinished(folder: Path) -> DataError:
+    remedy = "Give the folder that prepare wrote, or run prepare again; or give another tool's data."
+    return DataError(f"this is not a finished store: it has no {MANIFEST}", remedy, str(folder))

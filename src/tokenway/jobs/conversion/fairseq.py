@@ -10,12 +10,19 @@ from tokenway.core.errors import DataError, brief
 from tokenway.core.ragged import Ragged
 from tokenway.jobs.conversion.merged import Merged
 from tokenway.jobs.conversion.target import Files, Settings, as_prefix, pair_files
-from tokenway.store.foreign.dictionary import BOS, DICTIONARY, EOS, LABEL_DICTIONARY, PAD, SPECIALS, dictionary_of
+from tokenway.store.foreign.dictionary import (
+    BOS,
+    DICTIONARY,
+    EOS,
+    LABEL_DICTIONARY,
+    MAX_SYMBOLS,
+    PAD,
+    SPECIALS,
+    dictionary_of,
+)
 from tokenway.store.foreign.fairseq import later_shards, splits_in
 from tokenway.store.indexed import DIALECT_CODES, ColumnWriter, write_file
-from tokenway.store.readers import Joined
-
-_TOKENS_AT_ONCE = 1 << 20
+from tokenway.store.readers import Joined, Reader
 
 
 class Fairseq(Files):
@@ -58,9 +65,8 @@ class Fairseq(Files):
         for prefix in prefixes:
             self._write_dictionary(out.parent, prefix, self._dictionary())
         columns = [ColumnWriter(out.parent / prefix, dtype, "fairseq", has_checksum=False) for prefix in prefixes]
-        for chunk in self.rows.chunks(["input_ids"], _TOKENS_AT_ONCE):
-            parts = _sentences(chunk["input_ids"], self._is_pair) if self._is_task else [chunk["input_ids"]]
-            for column, part in zip(columns, parts, strict=True):
+        for store, start, stop in self.rows.stretches():
+            for column, part in zip(columns, self._parts(store.readers["input_ids"], start, stop), strict=True):
                 column.append(part)
         for column in columns:
             column.close()
@@ -69,12 +75,20 @@ class Fairseq(Files):
         if later := later_shards(self.out.parent / prefixes[0]):
             self.notes.append(f"{later[min(later)]} lies beside the output, and will be read as a shard of it.")
 
+    def _parts(self, ids: Reader, start: int, stop: int) -> list[Ragged]:
+        """Some rows, as they go into each pair of files."""
+        if not self._is_task:
+            return [ids.read(start, stop)]
+        if isinstance(ids, Joined) and len(ids.parts) == 1 + self._is_pair:
+            return [part.read(start, stop) for part in ids.parts]
+        return _sentences(ids.read(start, stop), self._is_pair)
+
     def _dictionary(self) -> bytes | None:
         """A tokenizer's ids are used as they are, so each is its own symbol."""
         schema = self.rows.schema
         if DICTIONARY in self.rows.tokenizer_files:
             return self.rows.tokenizer_files[DICTIONARY]
-        if self._has_fairseq_ids and (size := schema.vocab_size):
+        if self._has_fairseq_ids and len(SPECIALS) < (size := schema.vocab_size or 0) <= MAX_SYMBOLS:
             return dictionary_of(map(str, range(len(SPECIALS), size - (schema.mask_id == size - 1))))
         self.notes.append("No dict.txt was written: fairseq takes ids 0 to 3 for <s>, <pad>, </s> and <unk>.")
         return None
@@ -94,9 +108,9 @@ class Fairseq(Files):
         if schema.kind == "regression":
             write_file(Path(f"{draft / prefix}.label"), ["\n".join([*labels.astype(str), ""]).encode()])
             return
-        if labels.min() < 0:
-            cause = f"its label is {labels.min()}, which is no class"
-            raise DataError(cause, "Give --drop labels.", f"row {labels.argmin()}")
+        most = len(schema.classes or ()) or MAX_SYMBOLS - len(SPECIALS)
+        for row in np.flatnonzero((labels < 0) | (labels >= most))[:1]:
+            raise DataError(f"its label is {labels[row]}, which is no class", "Give --drop labels.", f"row {row}")
         classes = schema.classes or tuple(map(str, range(labels.max() + 1)))
         for name in (name for name in classes if name in SPECIALS or "\n" in name or "\r" in name):
             raise DataError(f"fairseq's dictionary can't hold the class {brief(name)}", "Rename it.")

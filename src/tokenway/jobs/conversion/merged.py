@@ -16,7 +16,7 @@ from tokenway.store.foreign.megatron import DOCUMENT
 from tokenway.store.readers import stretches
 from tokenway.store.store import Store
 
-_VALUES_AT_ONCE = 1 << 18  # A chunk stays in the cache from its conversion to its write.
+_VALUES_AT_ONCE = 1 << 19  # A chunk stays in the cache from its conversion to its write.
 _MOST_EMPTY_DOCUMENTS = 1 << 24
 
 
@@ -39,12 +39,13 @@ class Merged:
         self._check_alike()
         known = next((store for store in stores if store.schema.vocab_size), stores[0])
         self.schema = dataclasses.replace(known.schema, fields=fields)
-        self.tokenizer_files = known.tokenizer_files
+        self.tokenizer_files, self.tokenizer_fingerprint = known.tokenizer_files, _tokenizer_fingerprint(known)
         if tokenizer is not None:
             from tokenway.text.tokenizer import Tokenizer
 
             loaded = Tokenizer.load(tokenizer)
             self.schema, self.tokenizer_files = dataclasses.replace(self.schema, **loaded.token_facts), loaded.files
+            self.tokenizer_fingerprint = loaded.fingerprint
         ids = [names[0] for names in self.schema.sequences]
         self._sizes = [functools.reduce(np.add, map(store.lengths, ids)) for store in stores]
         self.tokens = sum(int(sizes.sum(dtype=np.int64)) for sizes in self._sizes)
@@ -61,15 +62,20 @@ class Merged:
     def chunks(self, names: Collection[str], size: int = _VALUES_AT_ONCE) -> Iterator[dict[str, Ragged]]:
         """These fields of all rows, in order. A chunk has about `size` tokens, all from one input."""
         done, renumbers = 0, DOCUMENT in names and self.has_documents
+        for store, start, stop in self.stretches(size):
+            chunk = {k: store.readers[k].read(start, stop) for k in names if not (renumbers and k == DOCUMENT)}
+            if renumbers:
+                numbers = np.searchsorted(self.documents, done + np.arange(stop - start), side="right") - 1
+                chunk[DOCUMENT] = Ragged(numbers, np.arange(stop - start + 1))
+            yield chunk
+            done += stop - start
+
+    def stretches(self, size: int = _VALUES_AT_ONCE) -> Iterator[tuple[Store, int, int]]:
+        """Each chunk's input, and its first row and its stop there."""
         for store, sizes in zip(self.stores, self._sizes, strict=True):
             for start, stop in stretches(sizes, size):
-                chunk = {k: store.readers[k].read(start, stop) for k in names if not (renumbers and k == DOCUMENT)}
-                if renumbers:
-                    numbers = np.searchsorted(self.documents, np.arange(done + start, done + stop), side="right") - 1
-                    chunk[DOCUMENT] = Ragged(numbers, np.arange(stop - start + 1))
-                yield chunk
+                yield store, start, stop
                 self.advance(int(sizes[start:stop].sum()), "")
-            done += len(store)
 
     def values(self, name: str) -> Array:
         """All of a field with one value a row."""
@@ -115,9 +121,13 @@ class Merged:
             "columns": {name: field.form for name, field in schema.fields.items() if name in names},
             "classes": (schema.classes or ()) if self.fields.keys() & {"labels", "spans"} else None,
             "vocabulary size": schema.vocab_size,
-            "tokenizer": store.manifest.options.get("tokenizer") if "tokenizer.json" in store.tokenizer_files else None,
+            "tokenizer": _tokenizer_fingerprint(store),
             "dictionary": dictionary.symbols if is_several and (dictionary := store.dictionary) else None,
         }
+
+
+def _tokenizer_fingerprint(store: Store) -> str | None:
+    return store.manifest.options.get("tokenizer") if store.format == "tokenway" else None
 
 
 def _documents(store: Store) -> Array:

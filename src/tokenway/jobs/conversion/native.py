@@ -38,7 +38,8 @@ class Native(Target):
             manifest = Manifest(
                 schema=schema,
                 counts=dict.fromkeys(COUNTS, 0) | counts,
-                options={"format": "converted"},  # So `prepare` never takes it for its own work.
+                # No input has this format, so `prepare` never takes the store for its own work.
+                options={"format": "converted", "tokenizer": rows.tokenizer_fingerprint},
                 tokenizer={"name": "", "folder": folder},
                 tokenizer_files=files,
                 sources=[{"name": str(store.path), "format": "records", "size": 0} for store in rows.stores],

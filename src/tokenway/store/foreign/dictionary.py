@@ -38,6 +38,8 @@ class Dictionary:
                 self._add(line.rstrip())
             except DataError as error:
                 raise error.at(f"{file}:{number}") from None
+        if len(self) == len(SPECIALS):
+            raise DataError("the dictionary is empty", "Copy it again.", file)
 
     def _add(self, line: str) -> None:
         symbol, space, count = line.removesuffix(_OVERWRITE).rpartition(" ")

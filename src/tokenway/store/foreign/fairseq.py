@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import re
+import warnings
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,7 @@ from tokenway.store.foreign.store import ForeignStore, check_same_rows, scalars
 from tokenway.store.readers import Joined, Reader, Sharded
 
 _LINES_AT_ONCE = 1 << 14
+_BYTES_SAMPLED = 1 << 17
 _NAME = re.compile(r"(.*?)(\.[^.]+-[^.]+\.([^.]+))?", re.DOTALL)  # A split may be followed by `.de-en.de`.
 _NOT_RAW = (".bin", ".idx", ".log", ".label", ".json", ".md")
 
@@ -142,7 +144,17 @@ def _join_shards(
             columns.append(_encode_raw(request, shard, dictionary))
         else:
             columns.append(first if shard == prefix and first is not None else request.pair(shard))
+        if dictionary:
+            _check_vocabulary(columns[-1], dictionary)
     return Sharded.of(columns)
+
+
+def _check_vocabulary(column: Column, dictionary: Dictionary) -> None:
+    """Another corpus's dictionary usually shows in the first ids. `verify` reads them all."""
+    first = column.data[:_BYTES_SAMPLED].view(column.dtype)
+    if (largest := first.max(initial=column.shift).item() - column.shift) >= dictionary.token_facts()["vocab_size"]:
+        cause = f"this holds the id {largest}, and the dictionary has {len(dictionary):,} symbols"
+        raise DataError(cause, "Put the dictionary that it was binarized with beside it.", column.data_file)
 
 
 def _encode_raw(request: Request, file: Path, dictionary: Dictionary) -> Column:
@@ -151,7 +163,13 @@ def _encode_raw(request: Request, file: Path, dictionary: Dictionary) -> Column:
     while rows := list(map(str.split, itertools.islice(lines, _LINES_AT_ONCE))):
         ids = map(dictionary.ids.get, itertools.chain.from_iterable(rows), itertools.repeat(UNKNOWN))
         parts.append(Ragged.from_lengths(np.fromiter(ids, np.int32), list(map(len, rows))).wrap([], [EOS]))
-    return Column.of(Ragged.concatenate(parts), file)
+    encoded = Ragged.concatenate(parts)
+    if (unknown := np.flatnonzero(encoded.values == UNKNOWN)).size:
+        place = f"{file}:{encoded.rows_of(unknown[0]) + 1}"
+        warnings.warn(
+            f"{place}: words outside the dictionary are read as <unk> ({len(unknown):,} in all)", stacklevel=1
+        )
+    return Column.of(encoded, file)
 
 
 def _classes(stored: Sharded, count: int) -> Array:
@@ -160,11 +178,12 @@ def _classes(stored: Sharded, count: int) -> Array:
     for column in stored.columns():
         rows = column.read(0, len(column))
         values = column.decoded(rows.values, np.dtype(np.int64))
-        words = Ragged(values, rows.offsets).select(values != EOS)
-        if (is_wrong := words.lengths != 1).any():
-            cause = f"row {is_wrong.argmax()} has {words.lengths[is_wrong.argmax()]} labels"
+        words = np.flatnonzero(values != EOS)
+        if len(words) != len(rows) or (words < rows.offsets[:-1]).any() or (words >= rows.offsets[1:]).any():
+            counts = np.bincount(rows.rows_of(words), minlength=len(rows))
+            cause = f"row {np.argmax(counts != 1)} has {counts[counts != 1][0]} labels"
             raise DataError(cause, "Give each row one label, with no space in it.", column.data_file)
-        classes.append(words.values - len(SPECIALS))
+        classes.append(values[words] - len(SPECIALS))
         if (is_wrong := (classes[-1] < 0) | (classes[-1] >= count)).any():
             cause = f"the label of row {is_wrong.argmax()} is none of the {count} in the dictionary"
             raise DataError(cause, "Binarize the labels with a dictionary that has them all.", column.data_file)
