@@ -124,7 +124,9 @@ class Manifest:
             "row counts": shards
             and [sum(s.rows for s in shards), sum(s.tokens for s in shards)]
             == [manifest.counts["rows"], manifest.counts["tokens"]],
-            "counts": all(type(count) is int for count in (*manifest.counts.values(), *manifest.notes.values())),
+            "counts": manifest.counts.keys() == set(COUNTS)
+            and all(type(count) is int for count in (*manifest.counts.values(), *manifest.notes.values())),
+            "options": type(manifest.options) is type(manifest.recognised) is dict,
             "stretches": all(_is_covered(shard, len(manifest.sources)) for shard in shards),
             "sources": all(type(source["name"]) is type(source["format"]) is str for source in manifest.sources),
         }

@@ -11,7 +11,7 @@ import jinja2
 from jinja2 import meta, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.runtime import LoopContext
+from jinja2.runtime import Context, LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
@@ -55,8 +55,8 @@ class ChatTemplate:
         template = self._compiled[name]
         context = {**self._context, **options, "messages": messages, "add_generation_prompt": prompt}
         try:
-            # `shared` skips merging the globals into the context, which costs more than most templates do.
-            return "".join(template.root_render_func(template.new_context(context, shared=True)))
+            # `template.render` would merge the globals in again, which costs more than most templates do.
+            return "".join(template.root_render_func(Context(template.environment, context, name, template.blocks)))
         except Exception as error:  # A template is a program, and can fail in any way.
             remedy = "Change the conversation to fit the template, or use a template that supports it."
             raise DataError(f"the chat template refuses this conversation: {error}", remedy) from None
