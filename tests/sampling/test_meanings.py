@@ -25,36 +25,36 @@ def processed(backend, logits, prompt=(), output=(), **controls):
     return tw.process_logits(np.array([logits], np.float32), params, [prompt], [output], backend=backend)[0]
 
 
-@pytest.mark.parametrize(
-    ("logits", "controls", "kept"),
-    [
-        ([1, 1, 1, 1], {"top_p": 0.5}, [0, 1]),
-        ([1] * 10, {"top_p": 0.3}, [0, 1, 2]),
-        ([0, 3, 1], {"top_p": 1e-8}, [1]),
-        ([2, 2, 2, 0], {"top_k": 2}, [0, 1]),
-        ([0.0, -0.0, 0.0], {"top_k": 2}, [0, 1]),
-        (FOUR, {"top_k": 9}, [0, 1, 2, 3]),
-        (FOUR, {"top_p": 0.71}, [0, 1, 2]),
-        (FOUR, {"top_k": 2, "top_p": 0.5}, [0]),  # Renormalised, the best has 4/7.
-        (FOUR, {"min_p": 0.49}, [0, 1, 2]),
-        (FOUR, {"min_p": 0.49, "temperature": 0.5}, [0, 1]),
-        (FOUR, {"top_p": 0.1, "min_tokens_to_keep": 3}, [0, 1, 2]),
-        (FOUR, {"temperature": 0}, [0]),
-        (FOUR, {"typical_p": 0.2}, [1]),
-        (FOUR, {"epsilon_cutoff": 0.15}, [0, 1, 2]),
-        (FOUR, {"eta_cutoff": 0.25}, [0, 1, 2]),  # sqrt(0.25) * exp(-entropy) is 0.139.
-        ([4, 2, 0, -INF], {"top_n_sigma": 1.3}, [0, 1]),  # Sigma is 1.63.
-        (FOUR, {"xtc_probability": 1, "xtc_threshold": 0.15}, [2, 3]),
-        (FOUR, {"xtc_probability": 1, "xtc_threshold": 0.35}, [0, 1, 2, 3]),
-        (FOUR, {"allowed_token_ids": [3, 1], "top_k": 1}, [1]),
-        (FOUR, {"logit_bias": {0: -INF, "3": 9}, "top_k": 2}, [1, 3]),
-        (FOUR, {"bad_words_ids": [[0], [2, 1], [3, 2]], "prompt": [2]}, [2, 3]),
-        (FOUR, {"no_repeat_ngram_size": 2, "prompt": [1, 2, 1], "output": [3, 1]}, [0, 1]),
-        (FOUR, {"min_length": 3, "stop_token_ids": [0, 2], "prompt": [1], "output": [1]}, [1, 3]),
-        (FOUR, {"min_length": 2, "stop_token_ids": [0, 2], "prompt": [1], "output": [1]}, [0, 1, 2, 3]),
-        (FOUR, {"min_new_tokens": 2, "stop_token_ids": [0], "prompt": [1, 1], "output": [1]}, [1, 2, 3]),
-    ],
-)
+WHICH_STAY = [
+    ([1, 1, 1, 1], {"top_p": 0.5}, [0, 1]),
+    ([1] * 10, {"top_p": 0.3}, [0, 1, 2]),
+    ([0, 3, 1], {"top_p": 1e-8}, [1]),
+    ([2, 2, 2, 0], {"top_k": 2}, [0, 1]),
+    ([0.0, -0.0, 0.0], {"top_k": 2}, [0, 1]),
+    (FOUR, {"top_k": 9}, [0, 1, 2, 3]),
+    (FOUR, {"top_p": 0.71}, [0, 1, 2]),
+    (FOUR, {"top_k": 2, "top_p": 0.5}, [0]),  # Renormalised, the best has 4/7.
+    (FOUR, {"min_p": 0.49}, [0, 1, 2]),
+    (FOUR, {"min_p": 0.49, "temperature": 0.5}, [0, 1]),
+    (FOUR, {"top_p": 0.1, "min_tokens_to_keep": 3}, [0, 1, 2]),
+    (FOUR, {"temperature": 0}, [0]),
+    (FOUR, {"typical_p": 0.2}, [1]),
+    (FOUR, {"epsilon_cutoff": 0.15}, [0, 1, 2]),
+    (FOUR, {"eta_cutoff": 0.25}, [0, 1, 2]),  # sqrt(0.25) * exp(-entropy) is 0.139.
+    ([4, 2, 0, -INF], {"top_n_sigma": 1.3}, [0, 1]),  # Sigma is 1.63.
+    (FOUR, {"xtc_probability": 1, "xtc_threshold": 0.15}, [2, 3]),
+    (FOUR, {"xtc_probability": 1, "xtc_threshold": 0.35}, [0, 1, 2, 3]),
+    (FOUR, {"allowed_token_ids": [3, 1], "top_k": 1}, [1]),
+    (FOUR, {"logit_bias": {0: -INF, "3": 9}, "top_k": 2}, [1, 3]),
+    (FOUR, {"bad_words_ids": [[0], [2, 1], [3, 2]], "prompt": [2]}, [2, 3]),
+    (FOUR, {"no_repeat_ngram_size": 2, "prompt": [1, 2, 1], "output": [3, 1]}, [0, 1]),
+    (FOUR, {"min_length": 3, "stop_token_ids": [0, 2], "prompt": [1], "output": [1]}, [1, 3]),
+    (FOUR, {"min_length": 2, "stop_token_ids": [0, 2], "prompt": [1], "output": [1]}, [0, 1, 2, 3]),
+    (FOUR, {"min_new_tokens": 2, "stop_token_ids": [0], "prompt": [1, 1], "output": [1]}, [1, 2, 3]),
+]
+
+
+@pytest.mark.parametrize(("logits", "controls", "kept"), WHICH_STAY)
 def test_which_tokens_stay(backend, logits, controls, kept):
     assert np.flatnonzero(processed(backend, logits, **controls) > -INF).tolist() == kept
 

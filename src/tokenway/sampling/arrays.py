@@ -36,7 +36,30 @@ def like(model: Any, array: Array) -> Any:
     if isinstance(model, np.ndarray):
         return array
     tensor = sys.modules["torch"].from_numpy(array)
-    return tensor if model.is_cpu else tensor.to(model.device)
+    if model.is_cpu:
+        return tensor
+    refuse_capture(model)
+    # A copy from pageable memory would wait for all that the GPU has queued.
+    return tensor.pin_memory().to(model.device, non_blocking=True) if model.is_cuda else tensor.to(model.device)
+
+
+def refuse_capture(model: Any) -> None:
+    """For work on the host, which the replays of a CUDA graph would silently leave out."""
+    if _is_capturing(model):
+        remedy = "Capture Sampler.step, after sampler.reserve(logits, steps), with any bitmask already on the GPU."
+        raise DataError("this call needs the host, so a CUDA graph can't capture it", remedy)
+
+
+def _is_capturing(model: Any) -> bool:
+    return is_tensor(model) and model.is_cuda and sys.modules["torch"].cuda.is_current_stream_capturing()
+
+
+def add_at(array: Any, positions: Any, amounts: Any) -> None:
+    """Add at flat positions, which may repeat."""
+    if is_tensor(array):
+        array.view(-1).index_add_(0, positions, amounts)
+    else:
+        np.add.at(array.reshape(-1), positions, amounts)
 
 
 def cast(value: Any, dtype: str) -> Any:
@@ -65,9 +88,18 @@ def checked_logits(logits: Any) -> Any:
     return cast(logits, "float32") if encoding(logits) is None else logits
 
 
-def checked_bitmask(bitmask: Any, rows: int) -> Array:
-    words = np.ascontiguousarray(on_host(bitmask))
-    if words.dtype not in (np.int32, np.uint32) or words.ndim != 2 or len(words) != rows:
+def checked_bitmask(bitmask: Any, rows: int) -> Any:
+    """Contiguous words, left where they are."""
+    words = bitmask.contiguous() if is_tensor(bitmask) else np.ascontiguousarray(bitmask)
+    xp = namespace(words)
+    if words.dtype not in (xp.int32, xp.uint32) or words.ndim != 2 or len(words) != rows or not words.shape[1]:
         remedy = f"Give int32 [{rows}, ceil(V / 32)], with bit i % 32 of word i // 32 set where token i is allowed."
-        raise DataError(f"bitmask is {words.dtype} of shape {words.shape}", remedy)
+        raise DataError(f"bitmask is {words.dtype} of shape {tuple(words.shape)}", remedy)
     return words
+
+
+def bitmask_beside(logits: Any, words: Any) -> Any:
+    """A checked bitmask as int32, on the device of the logits."""
+    if is_tensor(words) and is_tensor(logits) and words.device == logits.device:
+        return words.view(namespace(words).int32)
+    return like(logits, np.require(on_host(words), requirements="W").view(np.int32))

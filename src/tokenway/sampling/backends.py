@@ -7,14 +7,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tokenway.core.errors import check_choice, check_int
-from tokenway.core.ragged import Array
-from tokenway.sampling.params import SamplingParams
+from tokenway.core.errors import DataError, brief, check_choice, check_int, import_extra
 from tokenway.sampling.rows import Rows
 
-_MODULES = {"numba": "tokenway.sampling.cpu.backend", "reference": "tokenway.sampling.reference"}
+_MODULES = {
+    "numba": "tokenway.sampling.cpu.backend",
+    "reference": "tokenway.sampling.reference",
+    "triton": "tokenway.sampling.gpu.backend",
+}
 _loaded: dict[str, Any] = {}
-_UNCHANGED = SamplingParams()
 
 
 class Sampled(NamedTuple):
@@ -34,21 +35,37 @@ class Sampled(NamedTuple):
 
 
 def backend_for(logits: Any, name: str | None) -> Any:
-    """A module with `draw`, `process` and `score`: by default the kernels on the CPU, else the reference."""
+    """A module with `draw`, `process` and `score`: by default the kernels on the CPU, else the reference.
+
+    One whose `IS_ON_DEVICE` is set works where the logits are, and has `append` for the rows that are kept there.
+    """
     if name is None:
         name = "numba" if isinstance(logits, np.ndarray) or logits.is_cpu else "reference"
     else:
         check_choice("backend", name, _MODULES)
     if name not in _loaded:
+        for package in ("torch", "triton") if name == "triton" else ():
+            import_extra(package, "gpu", 'backend="triton"')
         _loaded[name] = importlib.import_module(_MODULES[name])
     return _loaded[name]
 
 
-def with_logprobs(
-    backend: Any, logits: Any, rows: Rows, bitmask: Array | None, tokens: Any, top_n: int, mode: str
-) -> Sampled:
+def checked_shard(shard: Any, backend: str | None, logprobs: int | None = None) -> Any:
+    """A `VocabShard`, which stands in for the backend."""
+    from tokenway.sampling.sharded.shard import VocabShard
+
+    if not isinstance(shard, VocabShard):
+        raise DataError(f"shard is {brief(shard)}", "Give a VocabShard, or None for whole logits.")
+    if backend not in (None, "reference"):
+        raise DataError(f"backend {brief(backend)} can't sample from a shard", "Leave the backend out.")
+    if logprobs is not None:
+        raise DataError("a shard gives no log-probabilities", "Gather the logits, and call without the shard.")
+    return shard
+
+
+def with_logprobs(backend: Any, logits: Any, rows: Any, bitmask: Any, tokens: Any, top_n: int, mode: str) -> Sampled:
     check_choice("logprobs_mode", mode, ("raw", "processed"))
     top_n = check_int("logprobs", top_n, 0, logits.shape[1])
     if mode == "raw":
-        rows, bitmask = Rows.of_call(len(logits), _UNCHANGED, 0, None, None, None), None
+        rows, bitmask = Rows.unchanged(len(logits)) if isinstance(rows, Rows) else rows.unchanged, None
     return Sampled(tokens, *backend.score(logits, rows, bitmask, tokens, top_n))

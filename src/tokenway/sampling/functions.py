@@ -7,7 +7,7 @@ from typing import Any
 
 from tokenway.core.errors import strict_options
 from tokenway.sampling.arrays import checked_bitmask, checked_logits
-from tokenway.sampling.backends import backend_for, with_logprobs
+from tokenway.sampling.backends import backend_for, checked_shard, with_logprobs
 from tokenway.sampling.params import SamplingParams
 from tokenway.sampling.rows import Rows, check_id
 
@@ -25,6 +25,7 @@ def sample(
     bitmask: Any = None,
     logprobs: int | None = None,
     logprobs_mode: str = "raw",
+    shard: Any = None,
 ) -> Any:
     """Each row's next token, int64 `[B]`, of the same kind as `logits` and on its device.
 
@@ -37,13 +38,15 @@ def sample(
         seed: one number, spread into a seed for each row; each row's seed; or None for fresh entropy.
         step: one number, or each row's; by default the length of the row's output.
         prompt_ids, output_ids: one sequence for each row, without padding.
-        backend: `numba` (the default on the CPU) or `reference`.
+        backend: `numba` (the default on the CPU), `reference` (the default elsewhere) or `triton`.
         bitmask: int32 `[B, ceil(V / 32)]`, with the bits of the allowed tokens set, as grammar engines make it.
         logprobs: return a `Sampled`, with the log-probabilities of the chosen tokens and of this many best ones.
         logprobs_mode: `raw` for the model's own distribution, `processed` for the one that was drawn from.
+        shard: a `VocabShard`, if `logits` are this rank's columns only. Every rank calls, with the same arguments.
     """
-    logits, rows, bitmask = _checked(logits, params, seed, step, prompt_ids, output_ids, bitmask)
-    module = backend_for(logits, backend)
+    module = None if shard is None else checked_shard(shard, backend, logprobs)
+    logits, rows, bitmask = _checked(logits, params, seed, step, prompt_ids, output_ids, bitmask, shard)
+    module = module or backend_for(logits, backend)
     tokens = module.draw(logits, rows, bitmask)
     return tokens if logprobs is None else with_logprobs(module, logits, rows, bitmask, tokens, logprobs, logprobs_mode)
 
@@ -70,10 +73,10 @@ def process_logits(
 
 
 def _checked(
-    logits: Any, params: Any, seed: Any, step: Any, prompt_ids: Any, output_ids: Any, bitmask: Any
+    logits: Any, params: Any, seed: Any, step: Any, prompt_ids: Any, output_ids: Any, bitmask: Any, shard: Any = None
 ) -> tuple[Any, Rows, Any]:
     logits = checked_logits(logits)
     count, size = logits.shape
     rows = Rows.of_call(count, params, seed, step, prompt_ids, output_ids)
-    check_id(rows.largest_id, size)
+    check_id(rows.largest_id, size if shard is None else shard.checked_size(logits))
     return logits, rows, None if bitmask is None else checked_bitmask(bitmask, count)

@@ -37,6 +37,7 @@ class PackedParams:
     record: one `CONTROLS`. Greedy is top-k 1 at temperature 1. `min_p_gap` is how far below the best logit min-p cuts.
     address: where that record lies.
     largest_id: the largest token id that the params name, or -1.
+    finds_repeats: whether the order of the history matters, and not only how often each id is in it.
     reads_history: whether the ids before this step matter, and not only their number.
     """
 
@@ -69,10 +70,10 @@ class PackedParams:
         self.largest_id = int(max((max(ids) for ids in named if ids), default=-1))
 
         self.penalizes = params.repetition_penalty != 1 or bool(params.frequency_penalty or params.presence_penalty)
-        finds_repeats = bool(params.bad_words_ids or params.no_repeat_ngram_size or params.dry_multiplier)
-        self.reads_history = self.penalizes or finds_repeats
+        self.finds_repeats = bool(params.bad_words_ids or params.no_repeat_ngram_size or params.dry_multiplier)
+        self.reads_history = self.penalizes or self.finds_repeats
         bans_stops = bool(params.stop_token_ids and (params.min_length or params.min_new_tokens))
-        self.has_edits = finds_repeats or bans_stops or bool(bias or params.allowed_token_ids)
+        self.has_edits = self.finds_repeats or bans_stops or bool(bias or params.allowed_token_ids)
         rare_cuts = (params.top_n_sigma, 1 - params.typical_p, params.epsilon_cutoff, params.eta_cutoff)
         self.has_rare_cuts = not is_greedy and any((*rare_cuts, params.xtc_probability))
         values |= {"penalizes": self.penalizes, "has_edits": self.has_edits, "has_rare_cuts": self.has_rare_cuts}

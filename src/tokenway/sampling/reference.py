@@ -1,6 +1,7 @@
 """The definition of sampling, in plain array code that runs on NumPy arrays and on tensors of any torch device.
 
-It sorts the vocabulary and builds whole `[B, V]` arrays, so it is slow. It uses no float64, which some devices lack.
+It sorts the vocabulary and builds whole `[B, V]` arrays, so it is slow. It uses no float64, which some devices lack,
+and never reads a result, which would make the host wait for the device.
 """
 
 from __future__ import annotations
@@ -10,37 +11,36 @@ from typing import Any
 
 import numpy as np
 
-from tokenway.core.ragged import Array
 from tokenway.core.rng import derive_key, random_bits
 from tokenway.sampling import noise
-from tokenway.sampling.arrays import cast, like, namespace
-from tokenway.sampling.packed import CONTROLS
-from tokenway.sampling.reference_edits import edits_of
+from tokenway.sampling.arrays import cast, namespace
+from tokenway.sampling.reference_edits import edit
+from tokenway.sampling.resident import ResidentRows
+from tokenway.sampling.row_arrays import RowArrays, arrays_of
 from tokenway.sampling.rows import Rows
+
+IS_ON_DEVICE = True
 
 _MASS_SCALE = 2.0**40  # Masses are summed as integers, so that the order of summing doesn't matter.
 
 
 @np.errstate(all="ignore")
-def draw(logits: Any, rows: Rows, bitmask: Array | None) -> Any:
-    batch = _Batch(logits, rows)
-    xp, kept = batch.xp, batch.filter(bitmask)
-    scores = batch.gaps(kept) - xp.log(batch.race_times())
-    return xp.where(xp.any(kept > -math.inf, axis=1), xp.argmax(scores, axis=1), -1)
+def draw(logits: Any, rows: Rows | RowArrays, bitmask: Any) -> Any:
+    batch, kept = _filtered(logits, rows, bitmask)
+    return batch.winners(kept, batch.ids)
 
 
 @np.errstate(all="ignore")
-def process(logits: Any, rows: Rows, bitmask: Array | None) -> Any:
-    batch = _Batch(logits, rows)
-    return batch.filter(bitmask) / batch.control("temperature")
+def process(logits: Any, rows: Rows | RowArrays, bitmask: Any) -> Any:
+    batch, kept = _filtered(logits, rows, bitmask)
+    return kept / batch.control("temperature")
 
 
 @np.errstate(all="ignore")
-def score(logits: Any, rows: Rows, bitmask: Array | None, tokens: Any, top_n: int) -> tuple[Any, Any, Any]:
+def score(logits: Any, rows: Rows | RowArrays, bitmask: Any, tokens: Any, top_n: int) -> tuple[Any, Any, Any]:
     """The log-probabilities of `tokens`, then the ids and log-probabilities of the `top_n` best."""
-    batch = _Batch(logits, rows)
-    xp, kept = batch.xp, batch.filter(bitmask)
-    gaps = batch.gaps(kept)
+    batch, kept = _filtered(logits, rows, bitmask)
+    xp, gaps = batch.xp, batch.gaps(kept)
     logprobs = xp.where(kept > -math.inf, gaps - xp.log(_sum(xp.exp(gaps))), -math.inf)
     top_ids = xp.argsort(-kept, axis=1, stable=True)[:, :top_n]
     chosen = xp.where(tokens >= 0, logprobs[batch.numbers[:, 0], tokens], -math.inf)
@@ -48,74 +48,95 @@ def score(logits: Any, rows: Rows, bitmask: Array | None, tokens: Any, top_n: in
     return chosen, xp.where(is_kept, top_ids, -1), logprobs[batch.numbers, top_ids]
 
 
+def append(rows: ResidentRows, drawn: Any, pad_id: int) -> Any:
+    """Add each row's token to it, in place, and return what the step gives. Out of room, a row gives -1."""
+    xp, drawn = namespace(drawn), drawn[:, None]
+    numbers = xp.arange(len(rows), device=drawn.device)[:, None]
+    names = ("step", "stop_ban", "is_finished", "last_token", "added")
+    step, stop_ban, is_finished, last_token, added = map(rows.column, names)
+    is_added = (drawn >= 0) & (is_finished == 0) & (added < rows.new_tokens.shape[1])
+    tokens = xp.where(is_finished != 0, last_token if pad_id < 0 else pad_id, xp.where(is_added, drawn, -1))
+
+    # A row that takes nothing adds 0 to its first place: selecting rows would make the host wait.
+    ones = cast(is_added, "int64")
+    rows.new_tokens[numbers, added * ones] += drawn * ones
+    if rows.counts is not None:
+        columns = drawn - rows.first_id
+        is_here = cast(is_added & (columns >= 0) & (columns < rows.width), "int32")
+        rows.counts[numbers, columns * is_here] += 2 * is_here
+    is_finished |= ones * xp.any(rows.stop_ids == drawn, axis=1, keepdims=True)
+    last_token += (drawn - last_token) * ones
+    step += ones
+    added += ones
+    stop_ban -= ones
+    return tokens[:, 0]
+
+
 def uniform(key: tuple[Any, Any], counter: Any) -> Any:
     bits = random_bits(key, counter)
     return namespace(bits).clip((cast(bits, "float32") + 0.5) * 2.0**-32, None, noise.BELOW_ONE)
 
 
-def subtract_counts(logits: Any, counts: Any, frequency_penalty: Any, presence_penalty: Any) -> Any:
-    return namespace(logits).where(counts > 0, logits - (counts * frequency_penalty + presence_penalty), logits)
+def masses_of(gaps: Any) -> Any:
+    return cast(namespace(gaps).exp(gaps) * _MASS_SCALE, "int64")
+
+
+def is_within(ahead: Any, whole: Any, p: Any) -> Any:
+    """Whether a token with this much of the whole mass ahead of it is in the top `p`."""
+    return (cast(ahead, "float32") / cast(whole, "float32") < p) | (p >= 1)
 
 
 def _sum(values: Any) -> Any:
     return namespace(values).sum(values, axis=1, keepdims=True)
 
 
-class _Batch:
-    def __init__(self, logits: Any, rows: Rows) -> None:
-        self.xp = xp = namespace(logits)
-        self.logits, self.rows = cast(logits, "float32"), rows
-        self.numbers = xp.arange(len(logits), device=logits.device)[:, None]
-        self.ids = xp.arange(logits.shape[1], device=logits.device)[None]
-        self._controls = np.array([params.packed.record for params in rows.params], CONTROLS)
-        self._key = derive_key(self._column(rows.table["seed"]), self._column(rows.table["step"]))
+def _filtered(logits: Any, rows: Rows | RowArrays, bitmask: Any) -> tuple[Batch, Any]:
+    batch = Batch(arrays_of(rows, logits), logits.shape[1])
+    return batch, batch.filter(edit(logits, batch.rows, bitmask))
 
-    def control(self, name: str) -> Any:
-        """`[B, 1]`."""
-        return self._column(self._controls[name])
 
-    def _column(self, values: Array) -> Any:
-        return like(self.logits, values.copy())[:, None]
+class Batch:
+    """The cuts and the race, over `width` edited logits a row."""
 
-    def gaps(self, logits: Any) -> Any:
+    def __init__(self, rows: RowArrays, width: int, seeds: Any = None) -> None:
+        self.xp = xp = namespace(rows.floats)
+        self.rows, self.control = rows, rows.column
+        self.numbers = xp.arange(len(rows), device=rows.floats.device)[:, None]
+        self.ids = xp.arange(width, device=rows.floats.device)[None]
+        self._key = derive_key(rows.column("seed") if seeds is None else seeds, rows.column("step"))
+
+    def gaps(self, logits: Any, best: Any = None) -> Any:
         """Scaled logits less the best one."""
-        best = self.xp.amax(logits, axis=1, keepdims=True)
+        best = self.xp.amax(logits, axis=1, keepdims=True) if best is None else best
         return (logits - self.xp.where(best > -math.inf, best, 0)) * self.control("inverse_temperature")
 
-    def race_times(self) -> Any:
-        """Independent standard exponentials, `[B, V]`, built as noise.py describes."""
-        xp, blocks = self.xp, self.ids // noise.BLOCK
+    def race_times(self, ids: Any) -> Any:
+        """An independent standard exponential for each token id, built as noise.py describes."""
+        xp, blocks = self.xp, ids // noise.BLOCK
         least = -xp.log1p(-uniform(self._key, noise.BLOCK_TIME + blocks)) / noise.BLOCK
-        is_leader = random_bits(self._key, noise.BLOCK_LEADER + blocks) % noise.BLOCK == self.ids % noise.BLOCK
-        return least + xp.where(is_leader, 0, -xp.log1p(-uniform(self._key, self.ids)))
+        is_leader = random_bits(self._key, noise.BLOCK_LEADER + blocks) % noise.BLOCK == ids % noise.BLOCK
+        return least + xp.where(is_leader, 0, -xp.log1p(-uniform(self._key, ids)))
 
-    def filter(self, bitmask: Array | None) -> Any:
-        """The edited, unscaled logits, with -inf for each token that is removed, and in all of an invalid row."""
+    def scores(self, kept: Any, ids: Any, best: Any = None) -> Any:
+        """The highest wins the race."""
+        return self.gaps(kept, best) - self.xp.log(self.race_times(ids))
+
+    def winners(self, kept: Any, ids: Any) -> Any:
+        """`[B]` token ids, from logits and the ids that they belong to."""
         xp = self.xp
-        edited = self._edit(bitmask)
-        is_valid = xp.all((self.logits < math.inf) & (edited < math.inf), axis=1, keepdims=True)
-        edited = xp.where(is_valid, edited, -math.inf)
+        tokens = xp.broadcast_to(ids, kept.shape)[self.numbers[:, 0], xp.argmax(self.scores(kept, ids), axis=1)]
+        return xp.where(xp.any(kept > -math.inf, axis=1), tokens, -1)
+
+    def filter(self, edited: Any) -> Any:
+        """New unscaled logits, with -inf for each token that is removed, and in all of an invalid row."""
+        xp = self.xp
+        edited = xp.where(xp.all(edited < math.inf, axis=1, keepdims=True), edited, -math.inf)
         order = xp.argsort(-edited, axis=1, stable=True)
         ranked = edited[self.numbers, order]
         for cut in self._cuts():
             ranked = xp.where(cut(ranked), ranked, -math.inf)
         edited[self.numbers, order] = ranked
         return edited
-
-    def _edit(self, bitmask: Array | None) -> Any:
-        xp, logits = self.xp, self.logits
-        if bitmask is None and not self.rows.has_edits and not self.rows.reads_history:
-            return logits
-        edits = edits_of(self.rows, logits.shape[1], bitmask)
-        allowed, too_early, bias, is_seen, counts, dry = (like(logits, array) for array in edits)
-        logits = xp.where(allowed, logits + bias, -math.inf)
-        repetition = self.control("repetition_penalty")
-        logits = xp.where(is_seen, xp.where(logits > 0, logits / repetition, logits * repetition), logits)
-        logits = subtract_counts(logits, counts, self.control("frequency_penalty"), self.control("presence_penalty"))
-        logits = logits - dry
-        # A minimum length gives way if only stop tokens are left.
-        has_other = xp.any((logits > -math.inf) & ~too_early, axis=1, keepdims=True)
-        return xp.where(too_early & has_other, -math.inf, logits)
 
     # Each cut takes logits in rank order, -inf where an earlier cut removed them, and says which ones stay.
 
@@ -169,12 +190,10 @@ class _Batch:
         return self.xp.cumsum(ranked > -math.inf, 1) <= self.control("min_tokens_to_keep")
 
     def _masses(self, ranked: Any) -> Any:
-        return cast(self.xp.exp(self.gaps(ranked)) * _MASS_SCALE, "int64")
+        return masses_of(self.gaps(ranked))
 
     def _within_mass(self, masses: Any, p: Any) -> Any:
-        """Whether the share of the mass ahead of each token is below p."""
-        ahead = self.xp.cumsum(masses, 1) - masses
-        return (cast(ahead, "float32") / cast(_sum(masses), "float32") < p) | (p >= 1)
+        return is_within(self.xp.cumsum(masses, 1) - masses, _sum(masses), p)
 
     def _probabilities(self, ranked: Any) -> Any:
         weights = self.xp.exp(self.gaps(ranked))

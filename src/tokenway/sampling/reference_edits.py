@@ -1,71 +1,45 @@
-"""The definition of the controls that single out tokens by id or by history, as dense `[B, V]` arrays."""
+"""The definition of the controls that change or ban single tokens, before any cut."""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+import math
+from collections.abc import Callable
+from typing import Any
 
-import numpy as np
-
-from tokenway.core.ragged import Array
-from tokenway.sampling.packed import MAX_DRY_PENALTY
-from tokenway.sampling.params import SamplingParams
-from tokenway.sampling.rows import Rows
+from tokenway.sampling.arrays import bitmask_beside, cast, namespace
+from tokenway.sampling.row_arrays import RowArrays
 
 
-class Edits(NamedTuple):
-    allowed: Array
-    too_early: Array  # Stop tokens before the minimum length.
-    bias: Array
-    is_seen: Array  # In the prompt or the output.
-    counts: Array  # In the output.
-    dry: Array
-
-
-def edits_of(rows: Rows, size: int, bitmask: Array | None) -> Edits:
-    shape = (len(rows.params), size)
-    dtypes = (bool, np.float32, bool, np.float32, np.float32)
-    edits = Edits(np.ones(shape, bool), *(np.zeros(shape, dtype) for dtype in dtypes))
+def edit(logits: Any, rows: RowArrays, bitmask: Any, in_any_shard: Callable[[Any], Any] = lambda flags: flags) -> Any:
+    """New float32 logits: -inf where a token is banned, and +inf where one makes its row invalid."""
+    xp = namespace(logits)
+    edited = logits = cast(logits, "float32")
+    if rows.bias is not None:
+        edited = edited + rows.bias
     if bitmask is not None:
-        edits.allowed[:] = np.unpackbits(bitmask.view(np.uint8), axis=1, count=size, bitorder="little")
-    for row, params in enumerate(rows.params):
-        if params.allowed_token_ids is not None:
-            edits.allowed[row] &= np.isin(np.arange(size), params.allowed_token_ids)
-        for token, amount in (params.logit_bias or {}).items():
-            edits.bias[row, token] = amount
-        prompt_length, output_length = rows.table["prompt_length"][row], rows.table["output_length"][row]
-        if prompt_length + output_length < params.min_length or output_length < params.min_new_tokens:
-            edits.too_early[row, list(params.stop_token_ids)] = True
-        if params.packed.reads_history:
-            prompt, output = rows.history(row)
-            history = [*prompt.tolist(), *output.tolist()]
-            edits.is_seen[row, history] = True
-            edits.counts[row] = np.bincount(output, minlength=size)
-            edits.allowed[row, _banned(history, params)] = False
-            for token, length in _longest_repeats(history, params).items():
-                growth = np.float64(np.float32(params.dry_base)) ** (length - params.dry_allowed_length)
-                edits.dry[row, token] = min(np.float32(params.dry_multiplier) * growth, MAX_DRY_PENALTY)
-    return edits
+        edited = xp.where(_is_allowed(bitmask_beside(logits, bitmask), rows), edited, -math.inf)
+    if rows.counts is not None:
+        repetition = rows.column("repetition_penalty")
+        edited = xp.where(rows.counts > 0, xp.where(edited > 0, edited / repetition, edited * repetition), edited)
+        penalties = rows.column("frequency_penalty"), rows.column("presence_penalty")
+        edited = subtract_counts(edited, cast(rows.counts >> 1, "float32"), *penalties)
+    if rows.repeats is not None:
+        edited = xp.where(rows.repeats < math.inf, edited - rows.repeats, -math.inf)
+    if rows.is_stop is not None:
+        too_early = rows.is_stop & (rows.column("stop_ban") > 0)
+        # A minimum length gives way if only stop tokens are left.
+        has_other = in_any_shard(xp.any((edited > -math.inf) & ~too_early, axis=1, keepdims=True))
+        edited = xp.where(too_early & has_other, -math.inf, edited)
+    return xp.where((logits < math.inf) & (edited < math.inf), edited, math.inf)
 
 
-def _banned(history: list[int], params: SamplingParams) -> list[int]:
-    """The tokens that would complete a bad word, or an n-gram that the history holds already."""
-    n = params.no_repeat_ngram_size
-    ngrams = [history[start : start + n] for start in range(len(history) - n + 1)] if n else []
-    words = [*map(list, params.bad_words_ids), *ngrams]
-    return [word[-1] for word in words if len(word) == 1 or history[1 - len(word) :] == word[:-1]]
+def subtract_counts(logits: Any, counts: Any, frequency_penalty: Any, presence_penalty: Any) -> Any:
+    return namespace(logits).where(counts > 0, logits - (counts * frequency_penalty + presence_penalty), logits)
 
 
-def _longest_repeats(history: list[int], params: SamplingParams) -> dict[int, int]:
-    """DRY: for each token, the longest end of the history, free of breakers, that it followed before."""
-    longest: dict[int, int] = {}
-    for position, token in enumerate(history if params.dry_multiplier else ()):
-        length = 0
-        while (
-            length < position
-            and history[position - 1 - length] == history[-1 - length]
-            and history[-1 - length] not in params.dry_breaker_ids
-        ):
-            length += 1
-        if length >= params.dry_allowed_length and token not in params.dry_breaker_ids:
-            longest[token] = max(length, longest.get(token, 0))
-    return longest
+def _is_allowed(words: Any, rows: RowArrays) -> Any:
+    """Tokens past the bitmask's end are not."""
+    xp = namespace(words)
+    ids = xp.arange(rows.first_id, rows.first_id + rows.width, dtype=xp.int32, device=words.device)
+    is_covered = ids < 32 * words.shape[1]
+    return is_covered & ((words[:, xp.where(is_covered, ids >> 5, 0)] >> (ids & 31)) & 1 == 1)

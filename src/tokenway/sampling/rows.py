@@ -26,6 +26,7 @@ ROW = np.dtype(
 )
 
 _NO_IDS = np.zeros(0, np.int64)
+_UNCHANGED = SamplingParams()
 
 
 class Rows:
@@ -65,6 +66,11 @@ class Rows:
         elif output_ids is not None:
             table["step"] = table["output_length"]
         return rows
+
+    @classmethod
+    def unchanged(cls, count: int) -> Rows:
+        """With every control off."""
+        return cls.of_call(count, _UNCHANGED, 0, None, None, None)
 
     def history(self, row: int) -> tuple[Array, Array]:
         """A row's prompt and output. Only where `reads_history`."""

@@ -7,15 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from tokenway.core.errors import DataError, brief, check_int, strict_options
+from tokenway.core.errors import DataError, brief, check_int, check_options, strict_options
 from tokenway.core.ragged import Array
-from tokenway.sampling.arrays import checked_bitmask, checked_logits, like, on_host
-from tokenway.sampling.backends import backend_for, with_logprobs
+from tokenway.sampling.arrays import checked_bitmask, checked_logits, like, namespace, on_host, refuse_capture
+from tokenway.sampling.backends import backend_for, checked_shard, with_logprobs
 from tokenway.sampling.cpu.kernels import append_tokens
 from tokenway.sampling.cpu.workspace import counts_bytes
 from tokenway.sampling.draft import verify_draft
 from tokenway.sampling.noise import row_seeds
 from tokenway.sampling.params import SamplingParams, per_row
+from tokenway.sampling.resident import ResidentRows
 from tokenway.sampling.rows import ROW, Rows, check_id, checked_ids, checked_lengths
 
 _FIRST_ROOM = 256
@@ -27,8 +28,11 @@ class Sampler:
     Token counts are kept up to date, so the penalties cost the same at any length. A row finishes when it draws one of
     its `stop_token_ids`.
 
+    On a device the rows stay there, and `step` never waits for it, except under `bad_words_ids`, `no_repeat_ngram_size`
+    or DRY. All else that reads or changes the rows does wait.
+
     Args:
-        params, prompt_ids, seed, backend: as in `sample`. `prompt_ids` may be empty, for rows to join later.
+        params, prompt_ids, seed, backend, shard: as in `sample`. `prompt_ids` may be empty, for rows to join later.
         pad_id: what a finished row gives; by default, its stop token again.
     """
 
@@ -41,8 +45,11 @@ class Sampler:
         *,
         pad_id: int | None = None,
         backend: str | None = None,
+        shard: Any = None,
     ) -> None:
         self._backend = backend
+        self._shard = None if shard is None else checked_shard(shard, backend)
+        self._resident: ResidentRows | None = None  # If there is one, `_rows` may lag behind it.
         self._pad_id = -1 if pad_id is None else check_int("pad_id", pad_id)
         self._seed = seed if isinstance(seed, int | np.integer) else None
         self._rows = Rows([], np.zeros(0, ROW), [], [], -1)
@@ -56,23 +63,22 @@ class Sampler:
     @property
     def finished(self) -> Array:
         """bool `[B]`."""
+        self._catch_up()
         return self._rows.table["is_finished"] != 0
 
     @property
     def output_ids(self) -> list[list[int]]:
         """Each row's tokens so far, with the stop token if it has finished."""
+        self._catch_up()
         return [self._rows.history(row)[1].tolist() for row in range(len(self))]
 
     def step(self, logits: Any, *, bitmask: Any = None, logprobs: int | None = None, logprobs_mode: str = "raw") -> Any:
         """Draw each row's next token, as `sample` does, and add it to the row. A row that gives -1 stays as it was."""
-        logits = checked_logits(logits)
-        count, size = logits.shape
-        if count != len(self):
-            raise DataError(f"the logits have {count} rows, and the sampler {len(self)}", "Give one for each row.")
-        if size != self._size:
-            self._fit(size)
-        bitmask = None if bitmask is None else checked_bitmask(bitmask, count)
-        backend = backend_for(logits, self._backend)
+        logits, bitmask, backend = self._checked(logits, bitmask, logprobs)
+        if backend.IS_ON_DEVICE:
+            return self._step_on_device(backend, logits, bitmask, logprobs, logprobs_mode)
+        if self._resident is not None:
+            self._leave_device()
         drawn = backend.draw(logits, self._rows, bitmask)
         scored = None
         if logprobs is not None:
@@ -81,8 +87,32 @@ class Sampler:
         tokens = like(logits, self._append(on_host(drawn)))
         return tokens if scored is None else scored._replace(tokens=tokens)
 
+    def reserve(self, logits: Any, steps: int, **step_options: Any) -> None:
+        """Get ready for a CUDA graph to capture `step(logits, **step_options)`. No row changes.
+
+        The rows get fixed addresses on the logits' device, with room for `steps` more tokens; past that they give -1.
+        `add`, `keep`, `remove`, `append`, `verify_draft` and `reserve` move them, which makes the graph void.
+        """
+        steps = check_int("steps", steps, 1)
+        check_options(step_options, ("bitmask", "logprobs", "logprobs_mode"))
+        logits, _, backend = self._checked(logits, None, None)
+        if not backend.IS_ON_DEVICE:
+            raise DataError("the numba backend keeps its rows on the host", "Give logits that are on the GPU.")
+        if any(params.packed.finds_repeats for params in self._rows.params):
+            cause = "bad_words_ids, no_repeat_ngram_size and DRY read the history on the host"
+            raise DataError(cause, "Leave them out, or call step without a graph.")
+        self._place(logits, steps)
+        try:
+            self.step(logits, **step_options)  # Compiles the kernels; its tokens are dropped with these rows.
+        finally:
+            self._resident = None
+        _ = self._place(logits, steps).unchanged
+
     def verify_draft(self, logits: Any, draft_ids: Any, *, draft_probs: Any = None, bitmask: Any = None) -> Any:
         """`verify_draft` for these rows, adding its tokens to them. A finished row gives only -1."""
+        if self._shard is not None:
+            raise DataError("a shard can't verify a draft", "Gather the logits, and use a sampler without the shard.")
+        self._leave_device()
         rows = self._rows
         outputs = [rows.history(row)[1] for row in range(len(self))]
         state = (rows.params, rows.table["seed"], None, rows.prompts, outputs)
@@ -101,6 +131,7 @@ class Sampler:
                 f"tokens is {brief(tokens)}", f"Give ids, or -1, of shape [{len(self)}] or [{len(self)}, n]."
             )
         self._check_ids(int(ids.max(initial=-1)))
+        self._leave_device()
         for column in np.atleast_2d(ids.T):
             self._append(column.astype(np.int64))
 
@@ -115,6 +146,7 @@ class Sampler:
     def keep(self, rows: Any) -> None:
         """Keep only these rows, in this order, as `cache.reorder_cache(rows)` does for the model, or a mask's."""
         indices = self._indices(rows)
+        self._leave_device()
         old = self._rows
         lists: tuple[Any, ...] = (old.params, old.prompts, old.outputs, self._counts)
         params, prompts, outputs, self._counts = ([items[index] for index in indices] for items in lists)
@@ -123,6 +155,48 @@ class Sampler:
     def remove(self, rows: Any) -> None:
         """Remove these rows; the others keep their order."""
         self.keep(np.setdiff1d(np.arange(len(self)), self._indices(rows)))
+
+    def _checked(self, logits: Any, bitmask: Any, logprobs: int | None) -> tuple[Any, Any, Any]:
+        """A step's logits, bitmask and backend."""
+        logits = checked_logits(logits)
+        count, size = logits.shape
+        if count != len(self._rows.table):
+            raise DataError(f"the logits have {count} rows, and the sampler {len(self)}", "Give one for each row.")
+        if self._shard is None:
+            backend = backend_for(logits, self._backend)
+        else:
+            backend, size = checked_shard(self._shard, None, logprobs), self._shard.checked_size(logits)
+        if size != self._size:
+            self._fit(size)
+        return logits, None if bitmask is None else checked_bitmask(bitmask, count), backend
+
+    def _step_on_device(self, backend: Any, logits: Any, bitmask: Any, logprobs: int | None, mode: str) -> Any:
+        rows = self._resident
+        if rows is None or rows.repeats is not None or not rows.is_beside(logits):
+            rows = self._place(logits, None)
+        rows.make_room()
+        drawn = backend.draw(logits, rows, bitmask)
+        if logprobs is None:
+            return backend.append(rows, drawn, self._pad_id)
+        drawn = namespace(drawn).where(rows.column("is_finished")[:, 0] != 0, -1, drawn)
+        scored = with_logprobs(backend, logits, rows, bitmask, drawn, logprobs, mode)
+        return scored._replace(tokens=backend.append(rows, drawn, self._pad_id))
+
+    def _place(self, logits: Any, reserved_room: int | None) -> ResidentRows:
+        refuse_capture(logits)
+        self._leave_device()
+        self._resident = ResidentRows(self._rows, logits, self._shard.start if self._shard else 0, reserved_room)
+        return self._resident
+
+    def _catch_up(self) -> None:
+        """Add to the host's rows the tokens that were drawn on the device."""
+        if self._resident is not None:
+            for column in self._resident.fetch().T:
+                self._append(column.copy())
+
+    def _leave_device(self) -> None:
+        self._catch_up()
+        self._resident = None
 
     def _indices(self, rows: Any) -> list[int]:
         given = np.atleast_1d(on_host(rows))
@@ -145,6 +219,7 @@ class Sampler:
         new.table["output_length"] = new.table["step"] = outputs.lengths
         self._check_ids(new.largest_id)
 
+        self._leave_device()
         old = self._rows
         table = np.concatenate([old.table, new.table], dtype=ROW)
         self._rows = Rows(
@@ -196,7 +271,7 @@ class Sampler:
         """A copy must not share addresses, so it is rebuilt from the histories."""
         rows = self._rows
         histories = (rows.params, rows.prompts, self.output_ids, rows.table["seed"])
-        settings = {name: vars(self)[name] for name in ("_backend", "_pad_id", "_seed", "_joined")}
+        settings = {name: vars(self)[name] for name in ("_backend", "_shard", "_pad_id", "_seed", "_joined")}
         return {"histories": histories, "finished": self.finished, "settings": settings}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -15,7 +15,7 @@ from tokenway.core.ragged import Ragged
 from tokenway.sampling.arrays import cast, checked_logits, is_tensor, like, namespace, on_host
 from tokenway.sampling.functions import process_logits, sample
 from tokenway.sampling.params import SamplingParams
-from tokenway.sampling.reference import subtract_counts
+from tokenway.sampling.reference_edits import subtract_counts
 
 _CONTROLS = {field.name for field in dataclasses.fields(SamplingParams)} - {"stop_token_ids"}
 _TEMPERATURE_PLACE = 4

@@ -18,6 +18,8 @@ from tokenway.sampling.cpu.ranks import LAST_ID, NO_TOKEN
 from tokenway.sampling.cpu.workspace import Workspace
 from tokenway.sampling.rows import Rows
 
+IS_ON_DEVICE = False
+
 _LOGITS_PER_THREAD = 600_000  # Waking a thread takes about as long as reading these.
 _THREADS: int = numba.config.NUMBA_NUM_THREADS
 _NO_RESULTS = (0, 0, 0, 0, 0)
@@ -51,6 +53,7 @@ def _run(kernel: Any, logits: Any, rows: Rows, bitmask: Array | None, tokens: Ar
     """`results` are the last fields of a `JOB`."""
     count, size = logits.shape
     logits, address, row_bytes = _in_memory(logits)
+    bitmask = None if bitmask is None else on_host(bitmask)
     mask = (0, 0) if bitmask is None else (bitmask.ctypes.data, bitmask.shape[1])
     outputs = (
         results if results is _NO_RESULTS else [r.ctypes.data if isinstance(r, np.ndarray) else r for r in results]

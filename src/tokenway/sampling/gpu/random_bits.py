@@ -1,0 +1,30 @@
+"""The functions of core/rng.py as Triton functions, made from their own source so that the two can't drift apart."""
+
+from __future__ import annotations
+
+import ast
+import inspect
+import linecache
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from tokenway.core import rng
+
+
+def _jit(function: Any, **called: Any) -> Any:
+    definition: Any = ast.parse(inspect.getsource(function)).body[0]
+    definition.returns = None
+    for argument in definition.args.args:
+        argument.annotation = None  # Triton evaluates annotations, and knows none of Python's own types.
+    source, path = ast.unparse(definition) + "\n", f"<{rng.__name__}.{function.__name__}>"
+    linecache.cache[path] = (len(source), None, source.splitlines(keepends=True), path)  # Where Triton will read it.
+    names = {"__name__": __name__, "tl": tl, "MASK": tl.constexpr(rng.MASK), **called}
+    exec(compile(source, path, "exec"), names)
+    return triton.jit(names[function.__name__])
+
+
+_mix = _jit(rng.mix)
+derive_key = _jit(rng.derive_key, mix=_mix)
+random_bits = _jit(rng.random_bits, mix=_mix)

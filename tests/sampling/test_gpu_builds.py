@@ -1,0 +1,67 @@
+"""What can be shown of the Triton kernels without a GPU."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+import tokenway as tw
+from tests.conftest import ROOT
+from tests.sampling.devices import CAN_RUN_KERNELS, HAS_TRITON
+
+needs_triton = pytest.mark.skipif(not HAS_TRITON, reason="triton is not installed")
+
+
+def python(*arguments, interpret):
+    environment = os.environ | {"TRITON_INTERPRET": str(int(interpret))}
+    done = subprocess.run([sys.executable, *arguments], cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@needs_triton
+@pytest.mark.skipif(CAN_RUN_KERNELS, reason="test_gpu_kernels.py runs in this process")
+def test_the_kernels_in_the_interpreter():
+    assert " passed" in python("-m", "pytest", "-q", "tests/sampling/test_gpu_kernels.py", interpret=True)
+
+
+@needs_triton
+@pytest.mark.parametrize("capability", [80, 90])
+def test_every_kernel_compiles_and_fits_in_its_registers(capability):
+    kernels = json.loads(python("-m", "tests.sampling.compile_kernels", str(capability), interpret=False))
+    launcher = (ROOT / "src/tokenway/sampling/gpu/backend.py").read_text()
+    assert {kernel["name"] for kernel in kernels} == set(re.findall(r" {4}_launch\(\s*(?:kernels\.)?(\w+)", launcher))
+    for kernel in kernels:
+        assert kernel["target"] == f"sm_{capability}"
+        assert not kernel["has_float64"], kernel
+        assert kernel["spilled_bytes"] == 0 and kernel["shared_bytes"] <= 48 * 1024, kernel
+    # The pass that sets the speed reads 16 bytes at a time, and leaves room for 48 warps on a multiprocessor.
+    usual_scan = kernels[0]
+    assert usual_scan["name"] == "scan" and usual_scan["has_wide_loads"] and usual_scan["registers"] <= 40
+
+
+@needs_triton
+@pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") == "1", reason="the interpreter takes CPU tensors")
+@pytest.mark.parametrize(("logits", "place"), [(np.zeros((1, 4)), "a NumPy array"), (torch.zeros(1, 4), "on cpu")])
+def test_logits_that_are_not_on_a_gpu_are_refused(logits, place):
+    with pytest.raises(tw.DataError, match=f"the logits are {place}. Give a CUDA tensor"):
+        tw.sample(logits, tw.SamplingParams(), backend="triton")
+
+
+def test_without_triton_only_its_backend_is_missing():
+    code = """
+import sys
+sys.modules["triton"] = None
+import torch, tokenway as tw
+print(tw.Sampler(tw.SamplingParams(top_k=1), [[0]], backend="reference").step(torch.eye(2)[1:]).tolist())
+try:
+    tw.sample(torch.eye(2), tw.SamplingParams(), backend="triton")
+except tw.DataError as error:
+    print(error)
+"""
+    assert python("-c", code, interpret=False).startswith('[1]\nbackend="triton" needs triton')
