@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: demo test bench
+.PHONY: demo test bench gpu
 
 demo: .venv/installed
 	$(BIN)/tokenway prepare examples/chats.jsonl --out build/demo --tokenizer $(MODEL) --overwrite
@@ -19,6 +19,11 @@ test: .venv/installed
 
 bench: .venv/installed
 	$(BIN)/python -m benchmarks $(ONLY)
+
+gpu: .venv/installed
+	$(BIN)/python -c "import sys, torch, triton; sys.exit(0 if torch.cuda.is_available() else 'torch finds no CUDA GPU.')"
+	TRITON_INTERPRET=0 $(BIN)/pytest tests/sampling/test_gpu_kernels.py tests/sampling/test_devices.py
+	TRITON_INTERPRET=0 $(BIN)/python -m benchmarks gpu
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
