@@ -98,6 +98,13 @@ def test_rows_stay_right_as_they_grow_join_leave_and_are_copied():
     assert samplers[0].finished.tolist() == samplers[1].finished.tolist()
 
 
+def test_steps_inside_and_outside_inference_mode():
+    sampler = tw.Sampler(tw.SamplingParams(temperature=0, presence_penalty=1), [[]], backend="reference")
+    with torch.inference_mode():
+        sampler.step(torch.zeros(1, 4, device=DEVICE))
+    assert sampler.step(torch.zeros(1, 4, device=DEVICE)).tolist() == [1]
+
+
 def test_a_sampler_follows_its_logits_from_one_backend_to_another(monkeypatch):
     logits = torch.randn(9, 3, 50, generator=torch.Generator().manual_seed(0))
     moving, plain = (tw.Sampler(COMMON_CONTROLS, [[1]] * 3, seed=0) for _ in range(2))

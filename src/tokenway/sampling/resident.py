@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 import numpy as np
 
 from tokenway.core.ragged import Array
-from tokenway.sampling.arrays import like, namespace, on_host, refuse_capture
+from tokenway.sampling.arrays import is_tensor, like, namespace, on_host, refuse_capture
 from tokenway.sampling.row_arrays import RowArrays
 from tokenway.sampling.rows import Rows
 
@@ -22,13 +23,14 @@ class ResidentRows(RowArrays):
     """
 
     def __init__(self, rows: Rows, logits: Any, first_id: int, reserved_room: int | None = None) -> None:
-        super().__init__(rows, logits, first_id)
-        stop_ids = np.full((len(self), max([1, *(len(params.stop_token_ids) for params in rows.params)])), -1)
+        stop_ids = np.full((len(rows.params), max([1, *(len(params.stop_token_ids) for params in rows.params)])), -1)
         for row, params in zip(stop_ids, rows.params, strict=True):
             row[: len(params.stop_token_ids)] = params.stop_token_ids
+        xp, room = namespace(logits), reserved_room or _FIRST_ROOM
+        with _writable_in_any_mode(logits):
+            super().__init__(rows, logits, first_id)
+            self.new_tokens = xp.zeros((len(self), room), dtype=xp.int64, device=logits.device)
         self.stop_ids = like(logits, stop_ids)
-        xp = namespace(logits)
-        self.new_tokens = xp.zeros((len(self), reserved_room or _FIRST_ROOM), dtype=xp.int64, device=logits.device)
         self.is_reserved = reserved_room is not None
         self._steps, self._fetched = 0, np.zeros(len(self), np.int64)
 
@@ -42,7 +44,8 @@ class ResidentRows(RowArrays):
         refuse_capture(self.floats)
         if self._steps == self.new_tokens.shape[1]:
             xp = namespace(self.floats)
-            self.new_tokens = xp.concatenate([self.new_tokens, xp.zeros_like(self.new_tokens)], axis=1)
+            with _writable_in_any_mode(self.floats):
+                self.new_tokens = xp.concatenate([self.new_tokens, xp.zeros_like(self.new_tokens)], axis=1)
         self._steps += 1
 
     def fetch(self) -> Array:
@@ -54,3 +57,8 @@ class ResidentRows(RowArrays):
         tokens = on_host(self.new_tokens[rows, like(self.floats, places * is_new)])
         self._fetched = added
         return np.where(is_new, tokens, -1)
+
+
+def _writable_in_any_mode(model: Any) -> Any:
+    """A tensor made under `torch.inference_mode` can't be updated by a later step outside it."""
+    return namespace(model).inference_mode(False) if is_tensor(model) else contextlib.nullcontext()
