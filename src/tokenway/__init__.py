@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from tokenway.sampling.functions import sample as sample
     from tokenway.sampling.params import SamplingParams as SamplingParams
     from tokenway.sampling.sampler import Sampler as Sampler
+    from tokenway.sampling.sharded.shard import VocabShard as VocabShard
     from tokenway.store.store import Store as Store
     from tokenway.text.chat import encode_chat as encode_chat
     from tokenway.text.detokenizer import Detokenizer as Detokenizer
@@ -51,6 +52,7 @@ _MODULES = {
     "SamplingParams": "sampling.params",
     "Store": "store.store",
     "Tokenizer": "text.tokenizer",
+    "VocabShard": "sampling.sharded.shard",
     "check_isolation": "batching.isolation",
     "collate": "batching.collate",
     "custom_generate": "jobs.custom_generate",
