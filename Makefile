@@ -28,4 +28,5 @@ gpu: .venv/installed
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --editable ".[dev]"
+	$(BIN)/pip install --quiet --no-deps --only-binary :all: megatron-core==0.16.1  # A peer; its own needs are for GPUs.
 	touch $@

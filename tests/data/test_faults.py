@@ -18,7 +18,7 @@ from tests.conftest import GPT2, ROOT, SMOLLM
 from tests.data.test_prepare import RECORDS, files_of, texts_of
 from tests.stores import schema_of, write_store
 from tests.text.test_chat import chat
-from tokenway.jobs.shard import ShardJob
+from tokenway.jobs.preparing.shard import ShardJob
 from tokenway.store.indexed import ColumnWriter
 from tokenway.store.writer import Staging, staging
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import io
 import sys
 from typing import Annotated
 
@@ -40,6 +41,8 @@ def _root(
 
 def main() -> None:
     gc.set_threshold(100_000)  # Imports and parsed records make many objects and few cycles.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # For a terminal that is not UTF-8.
     try:
         app(prog_name="tokenway")
     except (DataError, OSError) as error:

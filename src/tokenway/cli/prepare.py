@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import tokenway
-from tokenway.cli.options import ChatTemplate, TemplateOptions, parse_object
+from tokenway.cli.options import ChatTemplate, TemplateOptions, listed, parse_object
 from tokenway.cli.terminal import plural, visible
 from tokenway.core.errors import DataError
 
@@ -51,10 +51,10 @@ def prepare(
     start = time.time()
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its idle threads spin on the cores that the workers need.
     options.update(
-        fields=dict(map(_role_and_name, _listed(fields))),
-        keep=_listed(keep),
-        header=_listed(header),
-        classes=_listed([classes]) if classes and "," in classes else classes,
+        fields=dict(map(_role_and_name, listed(fields))),
+        keep=listed(keep),
+        header=listed(header),
+        classes=listed([classes]) if classes and "," in classes else classes,
         separator=separator and separator.replace(r"\n", "\n"),
         template_options=parse_object("--template-options", template_options),
     )
@@ -62,10 +62,6 @@ def prepare(
     is_new = (store.path / "tokenway.json").stat().st_mtime >= start - 0.02
     outcome = f"written in {time.time() - start:.1f} s" if is_new else "already up to date"
     print(visible("\n".join(_summary(store, f"{out}: {outcome}."))))
-
-
-def _listed(values: Names) -> list[str]:
-    return [name.strip() for value in values or () for name in value.split(",")]
 
 
 def _role_and_name(text: str) -> tuple[str, str]:

@@ -81,14 +81,18 @@ def _shorten(fields: Mapping[str, Ragged], schema: Schema, limit: int, rule: str
     shortened = dict(fields)
     for names in schema.sequences:
         ids = fields[names[0]]
-        keep = ids.columns < limit
-        for row in np.flatnonzero(ids.lengths > limit).tolist() if rule == "truncate" else ():
-            part = slice(ids.offsets[row], ids.offsets[row + 1])
-            if schema.kind in _ANSWERED:
-                keep[part] = _whole_turns(fields[names[1]].values[part] != IGNORE, limit)
-            else:
-                keep[part] = _around_specials(np.isin(ids.values[part], schema.special_ids), limit)
-        shortened |= {name: fields[name].select(keep) for name in names}
+        lengths, is_long = ids.lengths, ids.lengths > limit
+        in_long = np.repeat(is_long, lengths)
+        long = Ragged.from_lengths(ids.values[in_long], lengths[is_long])
+        if rule == "cut" or not len(long):
+            kept = long.columns < limit
+        elif schema.kind in _ANSWERED:
+            kept = _whole_turns(Ragged(fields[names[1]].values[in_long] != IGNORE, long.offsets), limit)
+        else:
+            kept = _around_specials(Ragged(np.isin(long.values, schema.special_ids), long.offsets), limit)
+        keep = ~in_long
+        keep[in_long], lengths[is_long] = kept, np.add.reduceat(kept, long.offsets[:-1], dtype=np.int64)
+        shortened |= {name: Ragged.from_lengths(fields[name].values[keep], lengths) for name in names}
         if schema.kind == "spans":
             spans = fields["spans"]
             last_tokens = ids.offsets[spans.rows_of(np.arange(0, len(spans.values), 3))] + spans.values[2::3]
@@ -96,23 +100,49 @@ def _shorten(fields: Mapping[str, Ragged], schema: Schema, limit: int, rule: str
     return shortened
 
 
-def _whole_turns(is_trained: Array, limit: int) -> Array:
-    columns = np.arange(len(is_trained))
-    stops = np.flatnonzero(is_trained & ~np.append(is_trained[1:], False))
-    if (fitting := stops[stops < limit]).size:
-        return columns <= fitting[-1]
-    if not is_trained[: limit - 1].any():  # The prompt leaves no room, so the row will be dropped.
-        return columns < 0
-    return (columns < limit - 1) | (columns == stops[0])
+def _runs(flags: Ragged) -> tuple[Array, Array, Array]:
+    """The row, the start and the end of each run of true values. No row is empty."""
+    is_edge = np.zeros(len(flags.values) + 1, bool)
+    is_edge[flags.offsets] = True
+    is_edge[1:-1] |= flags.values[1:] != flags.values[:-1]
+    edges = np.flatnonzero(is_edge)
+    is_run = flags.values[edges[:-1]]
+    return flags.rows_of(edges[:-1][is_run]), edges[:-1][is_run], edges[1:][is_run]
 
 
-def _around_specials(is_special: Array, limit: int) -> Array:
-    """Takes tokens from the ends of the longest texts. If the special tokens alone don't fit, nothing is taken."""
-    room, text_of = limit - int(is_special.sum()), np.cumsum(is_special)
-    sizes = np.bincount(text_of[~is_special], minlength=text_of[-1] + 1)
-    kept = sizes.copy()
-    order = np.argsort(sizes, kind="stable")
-    for place, text in enumerate(order.tolist() if room > 0 else ()):
-        kept[text] = min(sizes[text], room // (len(order) - place))
-        room -= kept[text]
-    return is_special | (np.cumsum(~is_special) - (np.cumsum(sizes) - sizes)[text_of] <= kept[text_of])
+def _without(size: int, starts: Array, ends: Array) -> Array:
+    """A mask that is false in these ascending stretches."""
+    edges = np.concatenate([[0], np.column_stack([starts, ends]).ravel(), [size]])
+    return np.repeat(np.arange(len(edges) - 1) % 2 == 0, np.diff(edges))
+
+
+def _whole_turns(is_trained: Ragged, limit: int) -> Array:
+    """A row whose prompt leaves no room keeps nothing."""
+    rows, starts, ends = _runs(is_trained)
+    cuts = is_trained.offsets[:-1].copy()
+    limits = cuts[rows] + limit
+    np.maximum.at(cuts, rows[ends <= limits], ends[ends <= limits])
+    is_shortened = (np.diff(rows, prepend=-1) > 0) & (ends > limits) & (starts < limits - 1)
+    cuts[rows[is_shortened]] = limits[is_shortened] - 1
+    keep = _without(len(is_trained.values), cuts, is_trained.offsets[1:])
+    keep[ends[is_shortened] - 1] = True
+    return keep
+
+
+def _around_specials(is_special: Ragged, limit: int) -> Array:
+    """The texts share the room evenly, but for those that need less. If there is no room, nothing is taken."""
+    rows, starts, ends = _runs(Ragged(~is_special.values, is_special.offsets))
+    order = np.lexsort((ends - starts, rows))
+    texts = Ragged.from_lengths((ends - starts)[order], np.bincount(rows, minlength=len(is_special)))
+    sizes, places = texts.values, texts.columns
+
+    def row_sums(values: Array) -> Array:
+        return np.bincount(rows, values, len(is_special)).astype(np.int64)[rows]
+
+    room = limit - (is_special.lengths[rows] - row_sums(sizes))
+    before = np.cumsum(sizes) - sizes
+    is_whole = before - before[texts.offsets[rows]] + sizes * (texts.lengths[rows] - places) <= room
+    shares = (room - row_sums(sizes * is_whole) + places - row_sums(is_whole)) // np.maximum(row_sums(~is_whole), 1)
+    cuts = ends.copy()
+    cuts[order] -= np.where(is_whole | (room <= 0), 0, sizes - shares)
+    return _without(len(is_special.values), cuts, ends)

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tokenway.core.errors import DataError
-from tokenway.store.writer import _lock
+from tokenway.store.writer import lock_folder
 
 
 @contextlib.contextmanager
@@ -26,7 +26,7 @@ def draft_folder(folder: Path, name: str) -> Iterator[Path]:
         raise DataError(f"nothing can be written here: {error.strerror}", "Choose another out.", str(folder)) from None
     with contextlib.ExitStack() as cleanup:
         cleanup.callback(os.close, descriptor)
-        _lock(descriptor, folder)
+        lock_folder(descriptor, folder)
         try:
             shutil.rmtree(draft / "files", ignore_errors=True)  # What a killed job left.
             (draft / "files").mkdir()

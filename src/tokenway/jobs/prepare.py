@@ -11,8 +11,8 @@ from typing import Any
 
 from tokenway.core.errors import DataError, brief, check_choice, check_int, strict_options
 from tokenway.core.overflow import RULES
-from tokenway.jobs.encoders import ChatOptions
-from tokenway.jobs.preparation import Preparation, Request
+from tokenway.jobs.preparing.encoders import ChatOptions
+from tokenway.jobs.preparing.preparation import Preparation, Request
 from tokenway.jobs.workers import available_cores, local_workers
 from tokenway.sources.options import ReadOptions
 from tokenway.store.store import Store
@@ -114,7 +114,7 @@ def prepare(
             local_workers(available_cores() if workers is None else check_int("workers", workers, 1))
         )
     else:
-        from tokenway.jobs.cluster import ray_workers
+        from tokenway.jobs.preparing.cluster import ray_workers
 
         pool = ray_workers(ray, workers)  # type: ignore[assignment]
     try:

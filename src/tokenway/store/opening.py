@@ -12,7 +12,7 @@ from tokenway.store.foreign.request import names_in
 from tokenway.store.manifest import MANIFEST
 from tokenway.store.native import NativeStore
 from tokenway.store.store import Store
-from tokenway.store.writer import _OUR_NAMES
+from tokenway.store.writer import OUR_NAMES
 
 
 def open_store(request: Request) -> Store:
@@ -66,7 +66,7 @@ def _open_pair(request: Request, prefix: Path, *, combine: bool) -> Store:
 
 def _open_folder(request: Request) -> Store:
     folder, names = request.path, names_in(request.path)
-    if any(map(_OUR_NAMES.fullmatch, names)):  # Our own shards would pass for Megatron's.
+    if any(map(OUR_NAMES.fullmatch, names)):  # Our own shards would pass for Megatron's.
         raise _unfinished(folder)
     if "input0" in names:
         return fairseq.open_sentence_task(request)

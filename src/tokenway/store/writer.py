@@ -23,7 +23,7 @@ from tokenway.store.manifest import MANIFEST, ROW_FACTS, Manifest, Shard, digest
 
 _STAGING = ".tokenway-partial"
 _JOB, _FAILED = "job.json", "failed"
-_OUR_NAMES = re.compile(
+OUR_NAMES = re.compile(
     r"\d{5,}-[0-9a-f]{12}\.\w+\.(bin|idx)|tokenizer-[0-9a-f]{12}|(notes|rejects)-[0-9a-f]{12}\.jsonl"
 )
 
@@ -155,7 +155,7 @@ class Staging:
         _sync(self.out)
         current = {name.partition("/")[0] for name in files}
         for path in self.out.iterdir():
-            if _OUR_NAMES.fullmatch(path.name) and path.name not in current:
+            if OUR_NAMES.fullmatch(path.name) and path.name not in current:
                 _remove(path)
 
 
@@ -170,7 +170,7 @@ def staging(out: Path, *, overwrite: bool) -> Iterator[Staging]:
         raise DataError(f"no folder can be made here: {error.strerror}", "Choose another out.", str(out)) from None
     with contextlib.ExitStack() as cleanup:
         cleanup.callback(os.close, lock)
-        _lock(lock, out)
+        lock_folder(lock, out)
         _check_replaceable(out, overwrite)
         stage = Staging(out)
         if stage.folder.is_symlink():
@@ -192,7 +192,7 @@ def _remove(path: Path) -> None:
     shutil.rmtree(path, ignore_errors=True) if path.is_dir() and not path.is_symlink() else path.unlink()
 
 
-def _lock(descriptor: int, out: Path) -> None:
+def lock_folder(descriptor: int, out: Path) -> None:
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -207,7 +207,7 @@ def _check_replaceable(out: Path, overwrite: bool) -> None:
         if not overwrite:
             remedy = "Choose another out, or replace it with overwrite=True (--overwrite)."
             raise DataError("this folder holds a store already", remedy, str(out))
-    elif foreign := [name for name in names if not (name.startswith(".") or _OUR_NAMES.fullmatch(name))]:
+    elif foreign := [name for name in names if not (name.startswith(".") or OUR_NAMES.fullmatch(name))]:
         raise DataError(f"this folder is not a store, and holds {foreign[0]!r}", "Choose a new or empty one.", str(out))
 
 

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from tokenway.core.errors import DataError
-from tokenway.jobs.recipe import Plan
-from tokenway.jobs.shard import Part, ShardJob, ShardResult, ShardTask
+from tokenway.jobs.preparing.recipe import Plan
+from tokenway.jobs.preparing.shard import Part, ShardJob, ShardResult, ShardTask
 from tokenway.jobs.workers import Mapper
 from tokenway.sources.inputs import Input
 from tokenway.sources.reader import Segment

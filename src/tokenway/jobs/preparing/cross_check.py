@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tokenway.core.errors import DataError
-from tokenway.jobs.encoders import RowEncoder, Rows
+from tokenway.jobs.preparing.encoders import RowEncoder, Rows
 
 # `tokenizers` is about 50 times slower, so checking one token in 1,000 adds about 5%.
 _CHECKED_SHARE = 0.001

@@ -13,9 +13,9 @@ import numpy as np
 
 from tokenway.core.errors import DataError, RowError
 from tokenway.core.overflow import fit
-from tokenway.jobs.cross_check import CrossCheck, MismatchError
-from tokenway.jobs.encoders import RowEncoder, Rows
-from tokenway.jobs.recipe import Recipe, around_errors
+from tokenway.jobs.preparing.cross_check import CrossCheck, MismatchError
+from tokenway.jobs.preparing.encoders import RowEncoder, Rows
+from tokenway.jobs.preparing.recipe import Recipe, around_errors
 from tokenway.sources.labels import extra_column
 from tokenway.sources.reader import Records, Segment, SegmentReader
 from tokenway.sources.records import Converter

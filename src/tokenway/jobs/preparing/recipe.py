@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from tokenway.core.errors import DataError, RowError
 from tokenway.core.schema import Schema
-from tokenway.jobs.encoders import ChatOptions
+from tokenway.jobs.preparing.encoders import ChatOptions
 from tokenway.sources.labels import Survey
 from tokenway.sources.options import ReadOptions
 from tokenway.sources.reader import Records, Segment, SegmentReader

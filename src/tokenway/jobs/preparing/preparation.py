@@ -15,12 +15,12 @@ from typing import Any
 from tokenway.core.errors import DataError, brief
 from tokenway.core.overflow import check_rule
 from tokenway.core.schema import Schema
-from tokenway.jobs import rerun
-from tokenway.jobs.collect import ChangedError, Collector
-from tokenway.jobs.encoders import ChatOptions, schema_for
+from tokenway.jobs.preparing import rerun
+from tokenway.jobs.preparing.collect import ChangedError, Collector
+from tokenway.jobs.preparing.encoders import ChatOptions, schema_for
+from tokenway.jobs.preparing.recipe import First, Plan, Recipe, Surveyor, first_record
+from tokenway.jobs.preparing.shard import ShardJob, column_name
 from tokenway.jobs.progress import progress_bar
-from tokenway.jobs.recipe import First, Plan, Recipe, Surveyor, first_record
-from tokenway.jobs.shard import ShardJob, column_name
 from tokenway.jobs.workers import Mapper
 from tokenway.sources.inputs import Input, find_inputs
 from tokenway.sources.labels import Survey

@@ -11,7 +11,7 @@ from typing import Any
 import orjson
 
 from tokenway.core.errors import brief
-from tokenway.jobs.collect import ChangedError
+from tokenway.jobs.preparing.collect import ChangedError
 from tokenway.jobs.workers import Mapper
 from tokenway.sources.inputs import Input
 from tokenway.sources.options import ReadOptions
