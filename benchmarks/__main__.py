@@ -22,6 +22,7 @@ NAMES = (
     "gpu",
     "generate",
     "startup",
+    "survey",
 )
 PACKAGES = ("tokenway", "numpy", "numba", "tokenizers", "gigatoken", "torch", "transformers", "datasets")
 

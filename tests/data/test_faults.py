@@ -1,5 +1,6 @@
 """Stops, reruns, bad rows and damage."""
 
+import datetime
 import errno
 import json
 import os
@@ -9,6 +10,7 @@ import signal
 import subprocess
 import sys
 import time
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -18,6 +20,7 @@ from tests.conftest import GPT2, ROOT, SMOLLM
 from tests.data.test_prepare import RECORDS, files_of, texts_of
 from tests.stores import schema_of, write_store
 from tests.text.test_chat import chat
+from tokenway.jobs.preparing import preparation
 from tokenway.jobs.preparing.shard import ShardJob
 from tokenway.store.indexed import ColumnWriter
 from tokenway.store.writer import Staging, staging
@@ -174,6 +177,29 @@ def test_appending_adds_each_input_once(tmp_path, gpt2):
         "bad c",
     ]
     tw.verify(store)
+
+
+def test_appending_never_doubles_records_or_a_file_that_grew(tmp_path, gpt2, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a.txt").write_text("a\n")
+    tw.prepare("a.txt", "store", gpt2)
+    for _ in range(2):
+        assert texts_of(tw.prepare([{"text": "b"}], "store", gpt2, append=True), gpt2) == ["a", "b"]
+    (tmp_path / "a.txt").write_text("a\nc\n")
+    with pytest.raises(tw.DataError, match="has changed"):
+        tw.prepare(tmp_path / "a.txt", "store", gpt2, append=True)
+
+
+def test_a_job_keeps_its_date(job, tmp_path, smollm):
+    options = {"chat_template": "{{ strftime_now('%Y') }}" + smollm.definition.templates["default"], "workers": 1}
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(
+            preparation, "datetime", SimpleNamespace(date=SimpleNamespace(today=lambda: datetime.date(1999, 1, 1)))
+        )
+        fail_at(patch, Staging, "keep", 2, KeyboardInterrupt())
+        tw.prepare(job[0], tmp_path, smollm, **options)
+    store = tw.prepare(job[0], tmp_path, smollm, **options)
+    assert [smollm.decode(store[row]["input_ids"][:4]) for row in (0, -1)] == ["1999", "1999"]
 
 
 def test_every_record_is_written_or_rejected(tmp_path, smollm):

@@ -94,6 +94,19 @@ def test_a_table_with_no_header_or_other_names(read):
     assert read("a.csv", "Title\nbody;mood\ngood;x\n", fields={"text": "Body", "label": "mood"}) == [("good", "x")]
 
 
+def test_no_row_is_taken_for_the_header_and_no_title_is(read):
+    assert read("a.tsv", "sentence\nfirst\nText, she said\nlast\n") == ["first", "Text, she said", "last"]
+    assert read("a.csv", "text\nfirst\nContent; fine\na; b\n") == ["first", "Content; fine", "a; b"]
+    assert read("a.csv", "Text, cleaned\nid,text\n1,hello\n") == ["hello"]
+
+
+def test_a_folders_readme_is_not_data_and_globs_do_not_repeat_a_file(tmp_path, gpt2):
+    (folder := tmp_path / "in").mkdir()
+    for name in ("a.txt", "README.md"):
+        (folder / name).write_text("one line")
+    assert len(tw.prepare([folder / "a.txt", f"{folder}/a*", folder], tmp_path / "store", gpt2)) == 1
+
+
 def test_documents(read):
     text = "one\n two \n\n \nthree\n---\nfour"
     for contents in (text, "\ufeff" + text.replace("\n", "\r\n")):
@@ -140,7 +153,7 @@ def test_a_large_file_is_cut_into_shards_and_its_rows_know_their_lines(read, tmp
     [
         ("a.csv", "text,label\na,b\nc,d,e\n", "a.csv:3: this row has 3 cells"),
         ("a.csv", 'text,label\na,b\n"c,d\ne,f\n', "a.csv:3: this row's quotes are broken"),
-        ("a.csv", "text,label\na\n", "a.csv:2: the label is ''"),
+        ("a.csv", "text,label\na\n", "a.csv:2: this row has 1 cells"),
         ("a.csv", "text,label\na,\n", "a.csv:2: the label is ''"),
         ("a.csv", "text,text\na,b\n", "two columns are named 'text'"),
         ("a.csv", "good film,1\n", "--header"),

@@ -1,5 +1,6 @@
 """Each shape of record gives the right rows with no flag, or says which flag settles it."""
 
+import decimal
 import json
 import re
 
@@ -327,3 +328,55 @@ def test_the_real_files(name, shared, tmp_path, smollm):
     assert len(store) == REAL_FILES[name]
     assert "cluener" not in name or sum(len(row["spans"]) for row in store) == 3072
     tw.verify(store)
+
+
+def calling(arguments):
+    return {
+        "messages": [
+            *chat("Q"),
+            {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]},
+        ]
+    }
+
+
+def test_a_calls_arguments_are_trained_as_they_were_written(prepare, tmp_path):
+    records, tok = [calling({"city": "Oslo"}), calling({"n": 2})], tokenizer(*QWEN)
+    datasets.Dataset.from_list(records).to_parquet(tmp_path / "a.parquet")
+    expected = list(prepare(records))
+    for inputs in (datasets.Dataset.from_list(records), tmp_path / "a.parquet"):
+        np.testing.assert_equal(list(prepare(inputs)), expected)
+    records = [calling({"n": 25**20}), calling(json.dumps({"n": 25**20}))]
+    (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, records)))
+    assert all(
+        str(25**20) in trained(row, tok)[0] for inputs in (records, tmp_path / "a.jsonl") for row in prepare(inputs)
+    )
+    with pytest.raises(tw.DataError, match="Decimal"):
+        prepare([calling({"n": decimal.Decimal(1)})])
+
+
+def test_an_answer_that_is_json_stays_text(prepare):
+    answer = json.dumps(chat("hi", "yo"))
+    assert trained(prepare([{"instruction": "Q", "output": answer}])[0], tokenizer(*QWEN)) == [answer + END]
+
+
+def test_a_prompt_that_the_sides_repeat_only_in_part_is_kept(prepare):
+    sides = {"chosen": chat("Q", "good"), "rejected": chat("Q", "bad")}
+    assert "EARLIER" in tokenizer(*QWEN).decode(
+        prepare([{"prompt": chat("EARLIER", "A", "Q"), **sides}])[0]["chosen_input_ids"]
+    )
+    with pytest.raises(tw.DataError, match="not the one that both sides start with"):
+        prepare([{"prompt": "Another", **sides}])
+
+
+def test_kept_fields_are_never_rounded_or_merged(prepare):
+    records = [{"text": "a", "来源": 2**60 + 1, "作者": "12E3"}, {"text": "b", "作者": "1"}]
+    (row, _) = prepare(records, keep=["来源", "作者"])
+    assert (row["来源"], row["作者"]) == (str(2**60 + 1), "12E3")
+
+
+def test_a_datasets_class_names_are_recorded(prepare):
+    dataset = datasets.Dataset.from_list([{"text": "a", "label": 1}]).cast_column(
+        "label", datasets.ClassLabel(names=["z", "a"])
+    )
+    store = prepare(dataset, ("bert",))
+    assert (store.classes, store[0]["labels"]) == (("z", "a"), 1)

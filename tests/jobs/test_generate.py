@@ -110,6 +110,8 @@ def test_the_models_last_position_and_broken_logits(gpt2):
     model = tiny_model("gpt2")
     results = tw.generate(model, gpt2, [[5] * 60, [5]], GREEDY, 10)
     assert [(len(result.token_ids), result.finish_reason) for result in results] == [(4, "length"), (10, "length")]
+    model.generation_config.update(suppress_tokens=[3], stop_strings=["never"])  # So finished rows stay in the batch.
+    assert tw.generate(model, gpt2, [[5] * 60, [5]], GREEDY, 10) == results
     with pytest.raises(tw.DataError, match="prompt 1: it has 64 tokens"):
         tw.generate(model, gpt2, [[5], [5] * 64])
     model.transformer.ln_f.bias.data[0] = torch.nan
@@ -187,6 +189,15 @@ class TestInsideTransformers:
         ours, theirs = Recorder(), Recorder()
         run(streamer=ours, custom_generate=tw.custom_generate), run(streamer=theirs)
         assert [tokens.tolist() for tokens in ours] == [tokens.tolist() for tokens in theirs]
+
+    def test_params_know_the_configs_stop_tokens_and_keep_the_callers_processors(self, run):
+        def new_tokens(params, **options):
+            return run(params=params, custom_generate=tw.custom_generate, eos_token_id=7, **options)[0, 5:].tolist()
+
+        wants_seven = GREEDY.replace(logit_bias={7: 99, 8: 50})
+        assert new_tokens(wants_seven.replace(min_new_tokens=2)) == [8, 8, 7]
+        banned = [hf.NoBadWordsLogitsProcessor([[7]])]
+        assert new_tokens(wants_seven.replace(stop_token_ids=[8]), logits_processor=banned) == [8]
 
     def test_beam_search_is_refused(self, run):
         with pytest.raises(tw.DataError, match="beam search"):

@@ -54,6 +54,7 @@ def test_conversations_equal_transformers_with_one_bos():
         ({"max_new_tokens": 2}, "..1.."),
         ({"max_new_tokens": 2, "pad_to_multiple_of": 3}, "...1.."),
         ({"max_new_tokens": 9, "max_length": 4}, "..1."),
+        ({"max_length": 7, "pad_to_multiple_of": 4}, "..1."),
         ({"max_length": 6, "padding_side": "right"}, "1....."),
     ],
 )

@@ -87,6 +87,11 @@ def test_options_come_at_construction_or_per_call_and_per_row():
             call()
 
 
+def test_stop_ids_fills_and_pad_ids_for_each_row():
+    result = ours.MinLength(2, [[0], [1, 2]], [-5, -6], pad_id=[7, 8])([[7, 8], [7, 8]], np.zeros((2, 3), np.float32))
+    assert result.tolist() == [[-5, 0, 0], [0, -6, -6]]
+
+
 def test_penalties_from_ids_dense_counts_or_a_mask():
     ids, scores, counts = [[3, 1, 1, 2]], np.zeros((1, 4), np.float32), np.array([[0, 2, 1, 0]])
     for options in ({"prompt_length": 1}, {"token_counts": counts}):

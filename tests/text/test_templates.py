@@ -6,6 +6,7 @@ import re
 
 import pytest
 import tokenizers
+import transformers
 from tokenizers import decoders, models, pre_tokenizers
 
 import tokenway as tw
@@ -44,6 +45,12 @@ RICH = [
     (THINKING, None),
     (chat("Q1 /no_think", "<think>\nR1\n</think>\n\nA1", "Q2", "A2"), None),
     (CALLED[:2], SAMPLE_TOOLS),
+    (CALLED[:3], SAMPLE_TOOLS),
+    (PLAIN[2][:7], None),
+    (
+        [CALLED[0], *[CALLED[1] | {"content": "Wait.", "tool_calls": [CALL] * 3}, *CALLED[2:3] * 3] * 3, CALLED[3]],
+        SAMPLE_TOOLS,
+    ),
     (SYSTEM + CALLED + PLAIN[1] + CALLED, SAMPLE_TOOLS),
 ]
 
@@ -275,3 +282,50 @@ class TestMindSpeed:
             tok = load(name, "llama3" if name == "llama3" else "qwen3")
             answers = [text for row in tw.encode_chat(PLAIN[1], tok) for text in trained(row, tok)]
             assert ["A1" in answers[0], "A2" in answers[1], "Q" in "".join(answers)] == [True, True, False], name
+
+
+@pytest.mark.parametrize(
+    ("name", "messages"),
+    [
+        ("gptoss", [CALLED[0], CALLED[1] | {"tool_calls": [CALL, CALL]}]),
+        ("qwen3", chat("Q", "Wrap it in <think> and </think> tags.")),
+        ("smollm2", [*chat("Q"), {"role": "assistant", "content": "It is 42", "reasoning_content": "42"}]),
+        ("phi3", [*chat("Is it 42?", "Wait"), {"role": "tool", "content": "42"}, chat("", "Yes")[1]]),
+        ("llama3_1", [CALLED[0], CALLED[1] | {"content": "Oslo"}]),
+    ],
+)
+def test_a_drop_is_found_even_if_the_same_text_stands_elsewhere(name, messages):
+    with pytest.raises(tw.DataError, match="drops or changes"):
+        texts(name, messages)
+
+
+@pytest.mark.parametrize(("name", "stop"), [("gptoss", "<|call|>"), ("gemma4", "<|tool_response>")])
+def test_a_calls_own_stop_token_is_found_with_no_generation_config(name, stop):
+    tok = tw.Tokenizer({file: data for file, data in family(name)[0].files.items() if "generation" not in file}, name)
+    answers = [text for row in tw.encode_chat(CALLED, tok, SAMPLE_TOOLS) for text in trained(row, tok)]
+    assert answers[0].endswith(stop) and "<EOS>" not in "".join(answers)
+
+
+def test_a_tokenizer_object_has_its_folders_stop_tokens(tmp_path):
+    for file, data in family("glm4moe")[0].files.items():
+        (tmp_path / file).write_bytes(data)
+    tok = tw.Tokenizer.load(transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path))
+    assert [trained(row, tok) for row in tw.encode_chat(CALLED, tok, SAMPLE_TOOLS)] == texts(
+        "glm4moe", CALLED, SAMPLE_TOOLS
+    )
+
+
+def test_an_inline_thought_where_its_tags_are_special():
+    peer = in_transformers(family("qwen3")[0])
+    peer.add_special_tokens({"additional_special_tokens": ["<think>", "</think>"]})
+    messages = chat("Q", "<think>\nr\n</think>\n\nA")
+    assert tw.encode_chat(messages, peer)[0]["input_ids"].tolist() == peer.apply_chat_template(messages)["input_ids"]
+
+
+def test_an_agents_long_trace_is_rendered_once(monkeypatch):
+    tok, call = family("qwen2_5")[0], CALLED[1] | {"content": "Looking.", "tool_calls": [CALL, CALL], "id": 7}
+    splitter, trace = ChatSplitter(tok, {}), [CALLED[0], *[call, CALLED[2], CALLED[2]] * 50, CALLED[3], CALLED[0]]
+    assert splitter.split(trace) == ChatSplitter(tok, {}, is_plain=True).split(trace)
+    calls, render = [], tok.template.render
+    monkeypatch.setattr(tok.template, "render", lambda *a, **k: calls.append(1) or render(*a, **k))
+    assert splitter.split(trace) and len(calls) == 1

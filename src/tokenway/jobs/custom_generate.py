@@ -12,8 +12,8 @@ from transformers import generation, integrations
 
 from tokenway.core.errors import DataError
 from tokenway.jobs.decoding import Decoding, unpadded
-from tokenway.jobs.generation_config import absorb, without_our_controls
-from tokenway.sampling.params import SamplingParams
+from tokenway.jobs.generation_config import absorb, stop_ids, with_stop_ids, without_our_controls
+from tokenway.sampling.params import SamplingParams, per_row
 
 
 def custom_generate(
@@ -41,13 +41,17 @@ def custom_generate(
     streamer = caller.get("streamer")
     _refuse_unsupported(model, config, caller)
     keeps_scores = config.return_dict_in_generate and config.output_scores
-    if params is None:
+    if params is not None:
+        params = with_stop_ids(per_row(params, len(input_ids)), stop_ids(config))
+        kept = [*without_our_controls(logits_processor), *(caller.get("logits_processor") or ())]
+        processors = [processor for processor in logits_processor if any(processor is one for one in kept)]
+    elif keeps_scores:  # The scores to return are those that transformers' own processors leave.
+        processors, params = list(logits_processor), SamplingParams(temperature=float(bool(config.do_sample)))
+    else:
         width = input_ids.shape[1]
         padding = width - np.array([len(row) for row in unpadded(model, input_ids, inputs)])
-        processors, settings = absorb([] if keeps_scores else logits_processor, config, width, padding)
-        processors, params = list(logits_processor) if keeps_scores else processors, SamplingParams(**settings)
-    else:
-        processors = without_our_controls(logits_processor)
+        processors, settings = absorb(logits_processor, config, width, padding)
+        params = SamplingParams(**settings)
     seed = int(torch.randint(2**62, ())) if seed is None else seed
 
     decoding = Decoding(model, input_ids, config, inputs, params, seed, processors)
@@ -59,6 +63,7 @@ def custom_generate(
         logits = None if logits is None else (*logits, decoding.logits.to(torch.float32, copy=True))
         if streamer is not None:
             streamer.put(torch.from_numpy(tokens))
+        decoding.finish_stopped_rows()
         decoding.finished |= stopping_criteria(decoding.sequences, scores).cpu().numpy()
     if streamer is not None:
         streamer.end()

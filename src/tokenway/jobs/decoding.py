@@ -73,6 +73,10 @@ class Decoding:
         self.sequences = torch.cat([self.sequences, self._tensor(tokens)[:, None]], dim=1)
         return tokens
 
+    def finish_stopped_rows(self) -> None:
+        """Those that drew one of their `stop_token_ids`."""
+        self.finished[self._rows] |= self._sampler.finished
+
     def _prefill(self) -> Any:
         ids, copies = self.sequences, None
         if self._can_select and not self._model.config.is_encoder_decoder:
@@ -100,6 +104,11 @@ class Decoding:
             self._sampler.keep(kept)
             self._select_inputs(self._tensor(kept))
             self.inputs["cache"].reorder_cache(self._tensor(kept))
+        elif (positions := self.inputs.get("position_ids")) is not None and positions.shape[:-1] == self._rows.shape:
+            # A finished row that has to stay must not run past the model's last position.
+            last = (getattr(self._model.config, "max_position_embeddings", None) or 2**62) - 1
+            is_done = self._tensor(self.finished[self._rows])[:, None].to(positions.device)
+            self.inputs["position_ids"] = torch.where(is_done, positions.clamp(max=last), positions)
         ids, length = self.sequences[self._tensor(self._rows)], 1 if self.inputs["use_cache"] else None
         prepared = self._model.prepare_inputs_for_generation(ids, next_sequence_length=length, **self.inputs)
         return self._take(self._forward(**prepared, return_dict=True))

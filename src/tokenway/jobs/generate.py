@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tokenway.core.errors import DataError, check_int, import_extra, strict_options
-from tokenway.jobs.generation_config import params_from_config, stop_ids, without_our_controls
+from tokenway.jobs.generation_config import params_from_config, stop_ids, with_stop_ids, without_our_controls
 from tokenway.jobs.prompts import encode_prompts
 from tokenway.sampling.params import SamplingParams, per_row
 from tokenway.text.detokenizer import Detokenizer, checked_stops
@@ -65,13 +65,13 @@ def generate(
     n, max_new_tokens = check_int("n", n, 1), check_int("max_new_tokens", max_new_tokens, 1)
     model = load_model(model) if isinstance(model, str | os.PathLike) else model
     is_seq2seq = model.config.is_encoder_decoder
+    stops += checked_stops(model.generation_config.stop_strings)
     side = "right" if is_seq2seq else "left"
     batch = encode_prompts(prompts, tokenizer, side, chat=chat, tools=tools, template_options=template_options)
     room = _room(model, batch, max_new_tokens).repeat(n)
     ends = [*stop_ids(model.generation_config), *_tokenizer_stops(tokenizer)]
     given = per_row(params_from_config(model.generation_config) if params is None else params, len(batch.lengths))
-    completed = {row: row.replace(stop_token_ids=sorted({*row.stop_token_ids, *ends})) for row in set(given)}
-    row_params = [completed[row] for row in given for _ in range(n)]
+    row_params = [row for row in with_stop_ids(given, ends) for _ in range(n)]
     results = [Generation(row // n) for row in range(len(room))]
     contexts = [()] * len(room) if is_seq2seq else batch["input_ids"].repeat(n, axis=0)
     streams = [Detokenizer(tokenizer, ids, stop=stops, skip_special_tokens=skip_special_tokens) for ids in contexts]
@@ -103,7 +103,13 @@ def generate(
 
 
 # Whatever else the model's config asks for, each row is one plain sequence.
-_ONE_SEQUENCE = {"num_beams": 1, "num_return_sequences": 1, "return_dict_in_generate": False, "max_length": None}
+_ONE_SEQUENCE = {
+    "num_beams": 1,
+    "num_return_sequences": 1,
+    "return_dict_in_generate": False,
+    "max_length": None,
+    "stop_strings": None,
+}
 
 
 def load_model(name: str | os.PathLike[str]) -> Any:

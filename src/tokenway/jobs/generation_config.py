@@ -36,6 +36,11 @@ def stop_ids(config: Any) -> list[int]:
     return [] if config.eos_token_id is None else on_host(config.eos_token_id).ravel().tolist()
 
 
+def with_stop_ids(params: list[SamplingParams], ids: Sequence[int]) -> list[SamplingParams]:
+    completed = {row: row.replace(stop_token_ids=sorted({*row.stop_token_ids, *ids})) for row in set(params)}
+    return [completed[row] for row in params]
+
+
 def params_from_config(config: Any, **changes: Any) -> SamplingParams:
     """The controls that a model's config sets, with `changes` over them. It is greedy unless either asks to sample."""
     settings = {ours: value for _, _, ours in _TRANSLATIONS if (value := getattr(config, ours, None)) is not None}

@@ -14,6 +14,7 @@ from tokenway.core.overflow import RULES
 from tokenway.jobs.preparing.encoders import ChatOptions
 from tokenway.jobs.preparing.preparation import Preparation, Request
 from tokenway.jobs.workers import available_cores, local_workers
+from tokenway.sources.labels import WITH_CLASSES
 from tokenway.sources.options import ReadOptions
 from tokenway.store.store import Store
 from tokenway.store.writer import staging
@@ -143,7 +144,7 @@ def _mapping(option: str, value: Any) -> dict[str, Any]:
 def _classes(classes: Any) -> tuple[str, ...] | None:
     if isinstance(classes, str | os.PathLike | Store):
         store = classes if isinstance(classes, Store) else Store.open(classes)
-        if store.schema.kind not in ("classification", "tagging", "spans"):
+        if store.schema.kind not in WITH_CLASSES:
             raise DataError(f"this {store.schema.kind} store has no classes", "Give a labelled one.", str(store.path))
         return store.schema.classes or ()
     names = None if classes is None else _names("classes", classes)

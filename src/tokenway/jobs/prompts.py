@@ -47,7 +47,8 @@ def encode_prompts(
         add_special_tokens: give each plain string what the tokenizer puts around a text.
         add_bos: start each prompt with BOS, unless it does already.
         max_new_tokens: add this many columns of padding on the right, for the tokens to come.
-        max_length: make L this, or with `max_new_tokens` at most this. A prompt that leaves no room is an error.
+        max_length: make L this (rounded down to the multiple), or with `max_new_tokens` at most this. A prompt
+            that leaves no room is an error.
         pad_to_multiple_of: round L up to a multiple, with padding on `padding_side`.
         src, group: only the process of global rank `src` encodes, and every process of the torch.distributed `group`
             gets the batch, or raises its error. The others may give None for `prompts` and `tok`.
@@ -129,12 +130,13 @@ def _pad(rows: list[Array], pad_id: int, side: str, multiple: int, new_tokens: i
         raise DataError("it is empty", "Give it some text or a message, or use add_bos.", f"prompt {lengths.argmin()}")
     longest = int(lengths.max())
     room = 0 if new_tokens is None else check_int("max_new_tokens", new_tokens, 1)
+    multiple = check_int("pad_to_multiple_of", multiple, 1, 1 << 24)
     if most is not None:
-        if longest >= check_int("max_length", most, 1):
-            cause = f"it has {longest:,} tokens, which leaves no room under max_length {most:,}"
+        if longest >= (usable := check_int("max_length", most, 1) // multiple * multiple):
+            cause = f"it has {longest:,} tokens, which leaves no room in {usable:,} columns"
             raise DataError(cause, "Shorten it, or raise max_length.", f"prompt {lengths.argmax()}")
-        room = min(room or most, most - longest)
-    extra = -(longest + room) % check_int("pad_to_multiple_of", multiple, 1, 1 << 24)
+        room = min(room or usable, usable - longest)
+    extra = -(longest + room) % multiple
     batch = collate([{"input_ids": row} for row in rows], pad_id, padding_side=side)
     del batch["labels"]
     batch["position_ids"] = (batch["attention_mask"].cumsum(axis=1) - 1) * batch["attention_mask"]

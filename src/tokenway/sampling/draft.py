@@ -110,6 +110,7 @@ def _accept_or_correct(
     weights = xp.exp(processed - xp.amax(processed, axis=1, keepdims=True))
     target = (weights / xp.sum(weights, axis=1, keepdims=True)).reshape(count, width, -1)
     proposal = cast(draft_probs, "float32")
+    proposal = proposal if namespace(proposal) is xp else like(target, on_host(proposal))
     rows, columns = np.nonzero(drafted >= 0)
     at = tuple(like(target, index) for index in (rows, columns, drafted[rows, columns]))
     seeds, steps = positions["seed"].reshape(count, width), positions["step"].reshape(count, width)

@@ -67,7 +67,7 @@ class Processor:
 
 
 class MinLength(Processor):
-    """Bans the stop ids (one, or a list for all rows) while a row's own length is below `min_length`."""
+    """Bans the stop ids (one, a list, or a list for each row) while a row's own length is below `min_length`."""
 
     options: ClassVar = {"min_length": _REQUIRED, "stop_token_ids": _REQUIRED, "filter_value": -math.inf, **_PADDING}
 

@@ -60,9 +60,12 @@ class FusedCall:
         history = self._history(input_ids, params)
         if "do_sample" not in settings:
             processed = process_logits(scores, params, **history)
-            fill = settings.get("filter_value", -math.inf)
-            is_removed = fill != -math.inf and (processed == -math.inf) & (scores > -math.inf)
-            return processed if is_removed is False else namespace(scores).where(is_removed, fill, processed)
+            if not _has_filter_value(settings):
+                return processed
+            fill = np.array(_per_row("filter_value", settings["filter_value"], len(scores)), np.float32)[:, None]
+            return namespace(scores).where(
+                (processed == -math.inf) & (scores > -math.inf), like(scores, fill), processed
+            )
         tokens = sample(scores, params, settings.get("seed"), settings.get("step"), **history)
         if not settings["as_scores"]:
             return tokens
@@ -76,8 +79,8 @@ class FusedCall:
         do_sample = _per_row("do_sample", self._settings.get("do_sample", True), count)
         temperatures = columns.get("temperature", [1.0] * count)
         columns["temperature"] = [t if samples else 0 for t, samples in zip(temperatures, do_sample, strict=True)]
-        stop_ids = tuple(on_host(self._settings.get("stop_token_ids", ())).ravel().tolist())
-        return [_cached_params(tuple(columns), values, stop_ids) for values in zip(*columns.values(), strict=True)]
+        columns["stop_token_ids"] = _stop_ids(self._settings.get("stop_token_ids", ()), count)
+        return [_cached_params(tuple(columns), values) for values in zip(*columns.values(), strict=True)]
 
     def _history(self, input_ids: Any, params: list[SamplingParams]) -> dict[str, Any]:
         settings = self._settings
@@ -108,7 +111,7 @@ def _real_tokens(ids: Ragged, rows: Any, columns: Any, attention_mask: Any, pad_
         covered = columns < mask.shape[1]
         is_real[covered] = mask[rows[covered], columns[covered]]
     elif pad_id is not None:
-        others = np.concatenate([[0], np.cumsum(ids.values != pad_id)])
+        others = np.concatenate([[0], np.cumsum(ids.values != np.array(_per_row("pad_id", pad_id, len(ids)))[rows])])
         is_real = (others[1:] > others[ids.offsets[rows]]) & (others[:-1] < others[ids.offsets[rows + 1]])
     return is_real
 
@@ -127,11 +130,28 @@ def _dense_counts(settings: Mapping[str, Any]) -> Any:
 
 
 def _stands_alone(settings: Mapping[str, Any]) -> bool:
-    return _dense_counts(settings) is not None or settings.get("filter_value", -math.inf) != -math.inf
+    return _dense_counts(settings) is not None or _has_filter_value(settings)
+
+
+def _has_filter_value(settings: Mapping[str, Any]) -> bool:
+    return "filter_value" in settings and bool((on_host(settings["filter_value"]) != -math.inf).any())
+
+
+def _stop_ids(ids: Any, count: int) -> list[tuple[int, ...]]:
+    """From one id, a list for all rows, or a list for each."""
+    ids = ids.tolist() if hasattr(ids, "tolist") else ids
+    if not isinstance(ids, list | tuple) or not any(isinstance(row, list | tuple) for row in ids):
+        return [tuple(ids) if isinstance(ids, list | tuple) else (ids,)] * count
+    if len(ids) != count:
+        raise DataError(
+            f"stop_token_ids is {brief(ids)}, for {count} rows", "Give one list for all, or one for each row."
+        )
+    return [tuple(np.ravel(row).tolist()) for row in ids]
 
 
 def _are_equal(a: Any, b: Any) -> bool:
-    return a is b or np.array_equal(on_host(a), on_host(b))
+    a, b = (value.tolist() if hasattr(value, "tolist") and a is not b else value for value in (a, b))
+    return a is b or bool(a == b)
 
 
 def _per_row(name: str, value: Any, count: int) -> list[Any]:
@@ -142,5 +162,5 @@ def _per_row(name: str, value: Any, count: int) -> list[Any]:
 
 
 @functools.lru_cache(maxsize=4096)
-def _cached_params(names: tuple[str, ...], values: tuple[Any, ...], stop_ids: tuple[int, ...]) -> SamplingParams:
-    return SamplingParams(**dict(zip(names, values, strict=True)), stop_token_ids=stop_ids)
+def _cached_params(names: tuple[str, ...], values: tuple[Any, ...]) -> SamplingParams:
+    return SamplingParams(**dict(zip(names, values, strict=True)))

@@ -16,7 +16,7 @@ _DECIMAL = re.compile(r"[-+]?(\d+\.\d*|\.\d+|\d+(?=e))(e[-+]?\d+)?", re.ASCII | 
 def as_text(value: Any, role: str) -> str:
     if type(value) is str:
         return value
-    if type(value) in (int, float) and value == value:
+    if type(value) is int or (type(value) is float and abs(value) < 1e15):  # JSON's parser rounds longer numbers.
         return str(value)
     raise DataError(f"the {role} is {brief(value)}", "Give a string, or remove the record.")
 

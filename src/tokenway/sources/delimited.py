@@ -11,7 +11,7 @@ from typing import Any
 from tokenway.core.errors import DataError, brief
 from tokenway.sources.inputs import Input
 from tokenway.sources.options import ReadOptions
-from tokenway.sources.shapes import count_known
+from tokenway.sources.shapes import count_known, is_needed
 from tokenway.sources.streams import MAX_RECORD_BYTES, Bad, open_bytes, text_lines
 
 _LINES_ABOVE_HEADER = 20
@@ -30,12 +30,14 @@ def read_delimited(lines: Iterator[str], source: Input, options: ReadOptions) ->
     dialect = {"delimiter": delimiter, "quoting": quoting, "skipinitialspace": is_spaced, "strict": True}
     rows = csv.reader(itertools.chain(head[skipped:], lines), **dialect)
     width = max((index + 1 for index, name in enumerate(names) if name), default=0)
+    needed = max((index + 1 for index, name in enumerate(names) if is_needed(name, options)), default=0)
     number = skipped + 1
     try:
         for cells in rows:
-            if len(cells) > len(names) and any(cells[len(names) :]):
+            if any(cells[len(names) :]) or (len(cells) < needed and any(map(str.strip, cells))):
                 cause = f"this row has {len(cells)} cells, and the header {width}"
-                yield number, Bad(DataError(cause, f"Quote the cells that hold {delimiter!r}."), delimiter.join(cells))
+                remedy = f"Give it a cell for each column, and quote those that hold {delimiter!r}."
+                yield number, Bad(DataError(cause, remedy), delimiter.join(cells))
             elif any(map(str.strip, cells)):
                 yield number, {name: cell for name, cell in itertools.zip_longest(names, cells, fillvalue="") if name}
             number = skipped + rows.line_num + 1
@@ -45,22 +47,18 @@ def read_delimited(lines: Iterator[str], source: Input, options: ReadOptions) ->
 
 
 def _find_header(head: list[str], source: Input, options: ReadOptions) -> tuple[str, list[str], int]:
-    """The delimiter, the names, and the number of lines through the header. It is the first line with a known name."""
+    """The delimiter, the names, and the lines through the header: the first line with the most known names."""
     delimiters = "\t,;|" if source.format == "tsv" else ",;\t|"
     filled = [line for line in head if line.strip()] or [""]
     if options.header:
         fits = (one for one in delimiters if len(_cells(filled[0], one)) == len(options.header))
         return next(fits, delimiters[0]), list(options.header), 0
-    for least in (2, 1):  # A title may be one known word, so a header of several names is looked for first.
-        for index, line in enumerate(head):
-            delimiter = max(delimiters, key=lambda one: count_known(_cells(line, one), options))
-            names = [name.strip() for name in _cells(line, delimiter)]
-            if count_known(names, options) >= least or (
-                least == 2 and count_known(names, options) and all(names[:2]) and len(names) > 1
-            ):
-                if repeated := [name for name in names if name and names.count(name) > 1]:
-                    raise DataError(f"two columns are named {repeated[0]!r}", "Rename one.", source.place(index + 1))
-                return delimiter, names, index + 1
+    readings = [(index, one, _cells(line, one)) for index, line in enumerate(head) for one in delimiters]
+    index, delimiter, cells = max(readings, key=lambda reading: count_known(reading[2], options), default=(0, "", []))
+    if count_known(names := [name.strip() for name in cells], options):
+        if repeated := [name for name in names if name and names.count(name) > 1]:
+            raise DataError(f"two columns are named {repeated[0]!r}", "Rename one.", source.place(index + 1))
+        return delimiter, names, index + 1
     if not filled[0]:
         return delimiters[0], [], len(head)
     found = max((_cells(filled[0], one) for one in delimiters), key=len)

@@ -11,7 +11,7 @@ from tokenway.core.errors import DataError, brief
 from tokenway.sources.options import ReadOptions
 from tokenway.sources.streams import MAX_RECORD_BYTES, Bad, too_large
 
-_COMMENT = re.compile(r"# ?[\w.-]+ ?= ?\S[^\t]*|-DOCSTART-(\s.*)?")
+_COMMENT = re.compile(r"# [\w.-]+ = [^\t]*|-DOCSTART-(\s.*)?")
 
 
 def read_documents(lines: Iterable[str], name: str, options: ReadOptions) -> Iterator[tuple[int, Any]]:

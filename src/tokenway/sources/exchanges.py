@@ -12,11 +12,12 @@ from typing import Any, NamedTuple
 from tokenway.core.errors import DataError, brief
 from tokenway.sources.cells import as_text, parsed
 from tokenway.sources.labels import read_truth
+from tokenway.sources.shapes import OPTIONAL_ROLES, lookup
 
 Values = dict[str, Any]  # By role.
 
 _ANSWERS = ("chosen", "rejected", "completion", "answer", "target")
-_MESSAGES_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](role|content|from)["']""")
+_MESSAGES_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](role|content|from["']: *["'](human|gpt|system))["']""")
 # The end of a word, or of a character in a script that has no spaces.
 _LAST_BOUNDARY = re.compile(r".*(?:\S(?=\s)|[^\w\s]|[\u2e80-\ud7af])", re.DOTALL)
 
@@ -34,9 +35,16 @@ def read_exchange(values: Values, task: str, chat: bool | None) -> Exchange:
     """Bare strings named prompt, completion, chosen and rejected are used as they are, unless `chat` says otherwise."""
     if len(values) == 1 and task == "chat" and type(values["messages"]) is list:  # Nearly every chat.
         return Exchange([], (values["messages"],))
+    values = {role: value for role, value in values.items() if value != "" or role not in OPTIONAL_ROLES}
     for role, value in values.items():
-        if type(value) is str and (role in ("messages", "history") or _MESSAGES_AS_TEXT.match(value)):
-            values[role] = parsed(value or "[]", role)
+        # A table's cell holds messages as JSON. An answer that is JSON stays text, unless its prompt is messages.
+        may_be_messages = role in ("prompt", "chosen", "rejected") or (
+            role == "completion" and isinstance(values.get("prompt"), list)
+        )
+        if type(value) is str and (
+            role in ("messages", "history") or (may_be_messages and _MESSAGES_AS_TEXT.match(value))
+        ):
+            values[role] = parsed(value, role)
     tools, label = values.pop("tools", None), read_truth(values.pop("label")) if "label" in values else None
     if isinstance(values.get("input"), Mapping) and "messages" in values["input"]:  # OpenAI's preference files.
         values["messages"], tools = values["input"]["messages"], values.pop("input").get("tools", tools)
@@ -53,7 +61,7 @@ def read_exchange(values: Values, task: str, chat: bool | None) -> Exchange:
     messages, lists = _prompt_messages(values), [_listed(value, role, "assistant") for role, value in answers.items()]
     if task == "preference" and all(side and _role(side[0]) in ("system", "user", "human") for side in lists):
         shared, lists = _split_lists(lists)
-        messages = [one for one in messages[:1] if _role(one) == "system" != _role(shared[0])] + shared
+        messages = _fuller_prompt(messages, shared)
     elif task == "chat" and (has_history or not lists):
         messages, lists = [], [messages + (lists[0] if lists else [])]
     elif task == "kto" and not lists:  # The label judges the last answer.
@@ -62,8 +70,16 @@ def read_exchange(values: Values, task: str, chat: bool | None) -> Exchange:
 
 
 def _role(message: Any) -> str:
-    fields = {str(key).strip().lower(): value for key, value in message.items()} if isinstance(message, Mapping) else {}
-    return str(fields.get("role") or fields.get("from") or "").strip().lower()
+    return str(lookup(message, "role") or lookup(message, "from") or "").strip().lower()
+
+
+def _content(message: Any) -> str:
+    return str(lookup(message, "content") or lookup(message, "value") or "").strip()
+
+
+def ends_unanswered(messages: list[Any]) -> bool:
+    last = messages[-1]
+    return last.get("role") != "assistant" and _role(last) in ("user", "human", "tool", "observation", "system")
 
 
 def _listed(value: Any, field: str, role: str) -> list[Any]:
@@ -99,6 +115,17 @@ def _prompt_messages(values: Values) -> list[Any]:
     if not system or (messages and _role(messages[0]) == "system" and system in messages[0].values()):
         return messages
     return _listed(system, "system", "system") + messages
+
+
+def _fuller_prompt(given: list[Any], shared: list[Any]) -> list[Any]:
+    """Where a record gives its prompt, and both sides repeat all or the end of it."""
+    given_texts, shared_texts = ([_content(message) for message in messages] for messages in (given, shared))
+    if given_texts[-len(shared) :] == shared_texts:
+        return given
+    system = given[:1] if given and _role(given[0]) == "system" and _role(shared[0]) != "system" else []
+    if not set(given_texts[len(system) :]) <= set(shared_texts):
+        raise DataError("the prompt is not the one that both sides start with", "Make them agree, or leave one out.")
+    return system + shared
 
 
 def _split_lists(sides: list[list[Any]]) -> tuple[list[Any], list[list[Any]]]:

@@ -51,7 +51,13 @@ def place(name: str, format: str, number: int) -> str:
 
 def find_inputs(names: Iterable[object], options: ReadOptions, out: Path) -> list[Input]:
     """Files in the order given; a glob's or a folder's in order of name, and never those in `out`."""
-    return [_describe(path, options) for name in names for path in _expand(name, out.resolve())]
+    paths: list[Path] = []
+    seen: set[Path] = set()
+    for name in names:  # A file is read again only if it is named again, and not for matching a second glob.
+        found = _expand(name, out.resolve())
+        paths += found if found == [Path(str(name))] else [path for path in found if path.resolve() not in seen]
+        seen.update(map(Path.resolve, found))
+    return [_describe(path, options) for path in paths]
 
 
 def _expand(name: object, out: Path) -> list[Path]:
@@ -68,6 +74,8 @@ def _expand(name: object, out: Path) -> list[Path]:
     pattern = f"{glob.escape(str(path))}/{inside}" if path.is_dir() else str(path)
     found = map(Path, glob.glob(pattern, recursive=True))  # noqa: PTH207
     files = sorted(file for file in found if file.is_file() and not file.resolve().is_relative_to(out))
+    if path.is_dir():
+        files = [file for file in files if file.stem.upper() not in ("README", "LICENSE", "LICENCE")]
     if not files:
         cause = "this folder holds no file" if path.is_dir() else "there is no such file"
         raise DataError(cause, "Check the path.", str(name))

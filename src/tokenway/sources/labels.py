@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-import math
+import json
 import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
-import orjson
 
-from tokenway.core.errors import DataError, brief, suggest
+from tokenway.core.errors import DataError, RowError, brief, suggest
 from tokenway.core.ragged import Ragged
 from tokenway.core.schema import Field
 from tokenway.sources.cells import as_number
 
+WITH_CLASSES = ("classification", "tagging", "spans")
 MAX_CLASSES = 1_000_000
 _TRUTHS = {"true": True, "false": False, "1": True, "0": False, "yes": True, "no": False}
+_HELD_BY = {"int64": {"int", "long"}, "float64": {"int", "float", "missing"}}
+_LOOKS_LIKE_ID = re.compile(r"\s*(\+\d+$|-?0\d|\d+[eE]\d)")
 _DECIMAL_COMMA = re.compile(r"\s*[-+]?\d+,\d+\s*")
 
 
@@ -37,9 +39,9 @@ def clean_label(value: Any, *, is_score: bool = False) -> int | float | str:
     value = as_number(value)
     if str(value).strip().lower() in ("true", "false"):
         return int(read_truth(value))
-    if type(value) in (int, float) and math.isfinite(value) and abs(value) < (1e38 if is_score else 2**31):
+    if type(value) in (int, float) and abs(value) < (1e38 if is_score else 2**31):
         return int(value) if value == int(value) and not is_score else value
-    if type(value) is not str or not value.strip() or is_score:
+    if type(value) is not str or not value.strip() or is_score or re.search("[\ud800-\udfff]", value):
         raise DataError(f"the label is {brief(value)}", f"Give {'a number' if is_score else 'one name or number'}.")
     return value.strip()
 
@@ -49,7 +51,7 @@ class Survey:
 
     Attributes:
         labels: each name and whole number.
-        types: for each carried column, which of int, float, str and None it held.
+        types: for each carried column, the types of its values.
     """
 
     def __init__(self, keep: Sequence[str]) -> None:
@@ -67,7 +69,7 @@ class Survey:
             )
 
     def add_extras(self, name: str, values: Iterable[Any]) -> None:
-        self.types[name].update(None if value is None else type(value) for value in map(_extra, values))
+        self.types[name].update(map(_type_of, values))
 
     def merge(self, other: Survey) -> None:
         self.add_labels(other.labels)
@@ -82,11 +84,10 @@ class Survey:
 
     def extra_field(self, name: str) -> Field:
         types = self.types[name]
-        if not types - {None}:
+        if types <= {"missing"}:
             raise DataError(f"no record has the field {name!r}", "Correct the name in keep (--keep).")
-        if types - {int, float, None}:
-            return Field("uint8", "string", is_extra=True)
-        return Field("int64" if types == {int} else "float64", "scalar", is_extra=True)
+        dtype = next((dtype for dtype, held in _HELD_BY.items() if types <= held), None)
+        return Field(dtype, "scalar", is_extra=True) if dtype else Field("uint8", "string", is_extra=True)
 
 
 class ClassNumbers(dict[Any, int]):
@@ -110,30 +111,27 @@ class ClassNumbers(dict[Any, int]):
 
 
 def extra_column(values: Sequence[Any], field: Field) -> Ragged:
-    """A missing value is NaN, or an empty string. Lists and objects are their JSON."""
+    """A missing value is NaN, or an empty string. Lists and objects are their JSON. Raises `RowError`."""
     if field.form == "string":
-        texts = [
-            b"" if v is None else v.encode(errors="surrogatepass") if type(v) is str else orjson.dumps(v, str)
-            for v in values
-        ]
-        return Ragged.from_lengths(np.frombuffer(b"".join(texts), np.uint8), list(map(len, texts)))
-    numbers = list(map(_extra, values))
-    allowed = (int,) if field.dtype == "int64" else (int, float, type(None))
-    if wrong := [number for number in numbers if type(number) not in allowed]:
-        raise DataError(
-            f"a kept field holds {brief(wrong[0])}, but the store has it as {field.dtype}", "Make a new store."
+        texts = (
+            "" if v is None else v if type(v) is str else json.dumps(v, ensure_ascii=False, default=str) for v in values
         )
-    return Ragged(np.array(numbers, field.dtype), np.arange(len(numbers) + 1))
-
-
-def _extra(value: Any) -> Any:
-    """An id such as 007 stays a string."""
-    number = None if value == "" else int(value) if type(value) is bool else as_number(value)
-    is_spelt_otherwise = type(value) is str and re.match(r"\s*(\+|-?0\d)|.*\de", value)
-    return (
-        value
-        if is_spelt_otherwise and "." not in value
-        else str(value)
-        if type(number) is int and abs(number) >= 2**63
-        else number
+        encoded = [text.encode(errors="backslashreplace") for text in texts]
+        return Ragged.from_lengths(np.frombuffer(b"".join(encoded), np.uint8), list(map(len, encoded)))
+    for index, value in enumerate(values):
+        if _type_of(value) not in _HELD_BY[field.dtype]:
+            cause = f"a kept field holds {brief(value)}, but the store has it as {field.dtype}"
+            raise RowError(index, DataError(cause, "Correct it, or make a new store."))
+    return Ragged(
+        np.array([None if v == "" else as_number(v) for v in values], field.dtype), np.arange(len(values) + 1)
     )
+
+
+def _type_of(value: Any) -> str:
+    """`long` is a whole number that a float would round. An id such as 007 or 12E3 stays text."""
+    if value is None or value == "":
+        return "missing"
+    number: Any = value if type(value) is str and _LOOKS_LIKE_ID.match(value) else as_number(value)
+    if type(number) in (int, bool):
+        return "int" if abs(number) <= 2**53 else "long" if abs(number) < 2**63 else "text"
+    return "float" if type(number) is float else "text"

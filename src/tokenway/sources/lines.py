@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import itertools
 import json
+import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,6 +19,7 @@ from tokenway.core.ragged import Array
 from tokenway.sources.streams import MAX_RECORD_BYTES, Bad, not_utf8, too_large
 
 BLOCK_BYTES = 1 << 20
+_LONG_NUMBER = re.compile(rb"\d{19}")
 
 
 def read_blocks(stream: BinaryIO, start: int = 0, end: int = sys.maxsize, size: int = BLOCK_BYTES) -> Iterator[bytes]:
@@ -59,7 +61,9 @@ def parse_block(block: bytes, *, is_json: bool) -> tuple[list[Any], Array, int]:
     filled = bytes(map(bool, map(strip, found)))
     values: list[Any] = list(itertools.compress(found, filled))
     if not is_decoded:
-        values = list(map(parse_json, values) if is_json else map(_decode, values))
+        # orjson would round a number of over 64 bits in a tool call.
+        parse = _parse_exactly if b'"arguments"' in block and _LONG_NUMBER.search(block) else parse_json
+        values = list(map(parse, values) if is_json else map(_decode, values))
     return values, np.flatnonzero(np.frombuffer(filled, bool)), len(found)
 
 
@@ -74,6 +78,11 @@ def parse_json(line: bytes) -> Any:
         return text if isinstance(text, Bad) else json.loads(text.removeprefix("\ufeff"))
     except (ValueError, RecursionError):
         return Bad(DataError(cause, "Correct or remove it: each line must be one JSON object."), str(text))
+
+
+def _parse_exactly(line: bytes) -> Any:
+    parsed = parse_json(line)
+    return parsed if isinstance(parsed, Bad) else json.loads(line.decode("utf-8-sig"))
 
 
 def _decode(line: bytes) -> str | Bad:

@@ -5,14 +5,14 @@ from __future__ import annotations
 import itertools
 import json
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import orjson
 
-from tokenway.core.errors import DataError, RowError
+from tokenway.core.errors import RowError
 from tokenway.sources.inputs import TABLES, Input
 from tokenway.sources.lines import BLOCK_BYTES, read_blocks
 from tokenway.sources.options import ReadOptions
@@ -110,16 +110,25 @@ def _as_line(number: int, record: Any) -> bytes:
         return json.dumps([number, record.text, record.error.cause, record.error.remedy]).encode() + b"\n"
     try:
         return orjson.dumps([number, record], _plain, orjson.OPT_NON_STR_KEYS | orjson.OPT_APPEND_NEWLINE)
-    except orjson.JSONEncodeError:  # Half of a surrogate pair, or a very large number.
-        try:
-            return json.dumps([number, record], default=_plain).encode() + b"\n"
-        except (ValueError, TypeError, RecursionError) as error:
-            bad = DataError(f"the record is not plain data ({error})", "Use text, numbers, lists and dicts.")
-            return _as_line(number, Bad(bad, ""))
+    except orjson.JSONEncodeError:  # Half of a surrogate pair, a very large number or some other object.
+        if not isinstance(record, Mapping):
+            return f"[{number},{_exact_json(record)}]\n".encode()
+        fields = ",".join(f"{json.dumps(str(name))}:{_exact_json(value)}" for name, value in record.items())
+        return f"[{number},{{{fields}}}]\n".encode()
+
+
+def _exact_json(value: Any) -> str:
+    """A field that is not plain data is an error only if it is used."""
+    try:
+        return json.dumps(value, default=_plain)
+    except (ValueError, TypeError, RecursionError) as error:
+        return json.dumps({"not plain data": str(error)})
 
 
 def _plain(value: Any) -> Any:
-    """pandas holds lists as NumPy arrays. Any other object is an error only if its field is used."""
+    """pandas holds lists as NumPy arrays."""
     if isinstance(value, np.ndarray | np.generic):
         return value.tolist()
-    return dict(value) if hasattr(value, "keys") else {"an object of type": type(value).__name__}
+    if not isinstance(value, Mapping):
+        raise TypeError(f"it holds a {type(value).__name__}")
+    return dict(value)

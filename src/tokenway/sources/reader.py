@@ -95,7 +95,7 @@ class SegmentReader:
                 self.blank_lines += count - len(values)
         elif segment.spool:
             for block in self._blocks():
-                entries = list(map(lines.parse_json, block.splitlines()))
+                entries = lines.parse_block(block, is_json=True)[0]
                 values = [Bad(DataError(*entry[2:]), entry[1]) if entry[2:] else entry[1] for entry in entries]
                 yield Records(values, np.array([entry[0] for entry in entries]))
         else:
@@ -131,10 +131,11 @@ class SegmentReader:
 
     def _blocks(self) -> Iterator[bytes]:
         segment, checksum = self._segment, xxhash.xxh3_64()
+        bounds = (segment.start, segment.end) if segment.unit == "bytes" else ()
         encoding = "utf-8" if segment.spool else self._options.encoding
         with open_bytes(segment.spool or segment.source.path, segment.source.name, encoding) as (stream, _):
             try:
-                for block in lines.read_blocks(stream, *(segment.start, segment.end) * (segment.unit == "bytes")):
+                for block in lines.read_blocks(stream, *bounds):
                     checksum.update(block)
                     yield block
             except RowError as error:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tokenway.core.errors import DataError, brief, check_choice, suggest
@@ -40,7 +40,8 @@ _ID = re.compile(r"(.*_)?(id|idx|index)|unnamed:_0|")
 
 # Tried in this order. `a|b` takes the first that is there, and `?` may be missing.
 _ASKED = "prompt|instruction|question"
-_CONTEXT = "input? system? history? tools?"
+OPTIONAL_ROLES = ("input", "system", "history", "tools")
+_CONTEXT = " ".join(f"{role}?" for role in OPTIONAL_ROLES)
 _SHAPES = (
     ("preference", f"chosen rejected {_ASKED}|messages? {_CONTEXT}"),
     ("kto", "messages label system? tools?"),
@@ -82,8 +83,14 @@ class Shape(NamedTuple):
     ignored: tuple[str, ...]
 
 
-def count_known(names: Iterable[str], options: ReadOptions) -> int:
-    return sum(may_be_used(name, options) for name in names)
+def count_known(names: Sequence[str], options: ReadOptions) -> int:
+    """How much a line looks like a header. An id's name counts only beside another known one."""
+    known = sum(may_be_used(name, options) for name in names)
+    return known and known + sum(bool(name.strip() and _ID.fullmatch(_plain(name))) for name in names)
+
+
+def is_needed(name: str, options: ReadOptions) -> bool:
+    return may_be_used(name, options) and _ROLE_OF.get(_plain(name)) not in OPTIONAL_ROLES and name not in options.keep
 
 
 def may_be_used(name: str, options: ReadOptions) -> bool:
@@ -122,7 +129,9 @@ def recognise(record: Mapping[Any, Any], options: ReadOptions) -> Shape:
             raise DataError(f"the record could be for {shape_task} or for {other}; {found}", _SETTLE)
         used = {names[0] for names in keys.values()} | set(options.keep)
         ignored = tuple(
-            str(key) for key in record if key not in used and not any(str(u).startswith(f"{key}.") for u in used)
+            str(key).encode(errors="backslashreplace").decode()
+            for key in record
+            if key not in used and not any(str(u).startswith(f"{key}.") for u in used)
         )
         return Shape(shape_task, {role: names[0] for role, names in keys.items()}, ignored)
     if not task and roles.keys() & {"prompt", "question", "instruction"}:
@@ -160,12 +169,12 @@ def _roles(record: Mapping[Any, Any], options: ReadOptions, found: str) -> dict[
         is_nested = isinstance(value, dict | list) and "tokens" not in map(_ROLE_OF.get, map(_plain, record))
         roles.setdefault("spans" if role == "label" and is_nested else role, []).append(key)
     for role, keys in roles.items():  # A role's own name wins, but `answer` is often only the last line of `solution`.
-        roles[role] = [key for key in keys if _plain(key) == role != "answer"] or keys
+        roles[role] = [key for key in keys if _plain(key) == role and role != "answer"] or keys
     for role, path in options.fields.items():
         check_choice("a role in fields", role, ROLES)
         if lookup(record, path) is not None:
             roles[role] = [path]
-        elif role not in ("input", "system", "history", "tools"):
+        elif role not in OPTIONAL_ROLES:
             raise DataError(f"the record has no field {path!r}; {found}", suggest(path, list(map(str, record))))
     return roles
 

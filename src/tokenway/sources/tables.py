@@ -31,8 +31,23 @@ def read_rows(source: Input, start: int, end: int, options: ReadOptions) -> Iter
         used = [name for name in names if may_be_used(name, options)]
         unused = dict.fromkeys(name for name in names if name not in used)
         for batch in _batches(file, source, start, end, used or names[:1]):
-            rows = batch.to_pylist()
+            rows = records_of(batch)
             yield [row | unused for row in rows] if unused else rows
+
+
+def records_of(table: Any) -> list[dict[str, Any]]:
+    """Arrow gives every object the keys of all others, as nulls. A tool call's arguments must not gain them."""
+    rows = table.to_pylist()
+    for name in (field.name for field in table.schema if str(field.type).count("struct<") > 1):
+        for row in rows:
+            row[name] = _without_nulls(row[name])
+    return rows
+
+
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
 def stored_bytes(source: Input, start: int, end: int) -> Iterator[Any]:

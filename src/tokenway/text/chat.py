@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from datetime import datetime
 from typing import Any
 
 import numpy as np
 
-from tokenway.core.errors import DataError, RowError, check_choice, suggest
+from tokenway.core.errors import DataError, RowError, brief, check_choice, suggest
 from tokenway.core.ragged import Array
-from tokenway.text.messages import Message, clean_messages, clean_tools, plain_copy
+from tokenway.text.dropped import check_marked, check_rendered, check_tools
+from tokenway.text.messages import Message, clean_messages, clean_tools, plain_copy, split_thought
 from tokenway.text.one_pass import OnePass
 from tokenway.text.pieces import PieceEncoder
 from tokenway.text.tokenizer import Tokenizer
 from tokenway.text.traits import Traits
-from tokenway.text.turns import HAS_REASONING, Pieces, check_rendered, check_tools, split_by_prefixes
+from tokenway.text.turns import HAS_REASONING, Pieces, split_by_prefixes
 
 _RESERVED_VARIABLES = {"messages", "tools", "add_generation_prompt", HAS_REASONING}
 
@@ -54,6 +56,7 @@ class ChatSplitter:
 
     Args:
         is_plain: use only the definition in turns.py, to check the quicker way against.
+        date: in ISO form, what a template that asks for the time is told.
     """
 
     def __init__(
@@ -64,11 +67,14 @@ class ChatSplitter:
         history: str = "as-served",
         *,
         is_plain: bool = False,
+        date: str | None = None,
     ) -> None:
         check_choice("train_on", train_on, ("assistant", "last", "all"))
         check_choice("history", history, ("as-served", "as-rendered"))
         self._protect, self._train_on, self._is_plain = tokenizer.exact.protect, train_on, is_plain
         self._is_as_rendered = history == "as-rendered"
+        if not isinstance(template_options, Mapping):
+            raise DataError(f"template_options is {brief(template_options)}", "Give a dict.")
         known = sorted(tokenizer.template.variables - _RESERVED_VARIABLES)
         for name in template_options:
             if name not in known:
@@ -78,6 +84,8 @@ class ChatSplitter:
             name: value if name in tokenizer.definition.named_tokens else plain_copy(value, self._protect)
             for name, value in template_options.items()
         }
+        if date is not None:
+            options["strftime_now"] = datetime.fromisoformat(date).strftime
         self.traits = Traits(tokenizer, options)
         self._one_pass = OnePass(self.traits)
 
@@ -88,6 +96,7 @@ class ChatSplitter:
         check_tools(options, prompt)
         for index, message in enumerate(cleaned):
             check_rendered(message, index, prompt, with_reasoning=False)
+        check_marked(self.traits, cleaned, options, 0, range(0), prompt=True)
         return prompt
 
     def split(self, messages: Any, tools: Any = None, first_trained: int = 0) -> list[Pieces]:
@@ -111,8 +120,9 @@ class ChatSplitter:
         check_tools(options, text)
         for index, message in enumerate(messages):
             check_rendered(message, index, text, with_reasoning=not self._is_as_rendered)
+        check_marked(self.traits, messages, options, 0, range(0 if self._is_as_rendered else len(messages)))
         if messages[-1]["role"] == "assistant":
-            content = messages[-1]["content"].rpartition("</think>")[2].strip()
+            content = split_thought(messages[-1]["content"])[2].strip()
             start = max(text.rfind(content), 0) if content else 0
             text = text[:start] + "".join(self.traits.end_answer(text[start:], messages[-1]))
         return ["", text, ""]

@@ -27,7 +27,7 @@ Files = dict[str, bytes]
 
 def find_files(source: Any) -> Files:
     if hasattr(source, "backend_tokenizer"):
-        return _from_transformers(source)
+        return _generation_config_of(source.name_or_path) | _from_transformers(source)
     if not isinstance(source, str | os.PathLike):
         raise DataError(f"{brief(source)} is not a tokenizer", _SOURCES)
     path = Path(source).expanduser()
@@ -66,6 +66,15 @@ def with_eos_token(files: Files, spelling: str) -> Files:
 
 def _read_folder(folder: Path) -> Files:
     return {name: (folder / name).read_bytes() for name in _NAMES if (folder / name).is_file()}
+
+
+def _generation_config_of(name: str) -> Files:
+    """A tokenizer object does not hold its model's stop tokens, but knows where it came from."""
+    try:
+        path = (Path(name) if name and Path(name).is_dir() else _hub_folder(name)) / GENERATION_CONFIG
+        return {GENERATION_CONFIG: path.read_bytes()}
+    except (DataError, OSError):
+        return {}
 
 
 def _from_transformers(tokenizer: Any) -> Files:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+import json
+import re
+from collections.abc import Callable, Mapping
 from typing import Any
-
-import orjson
 
 from tokenway.core.errors import DataError, brief, suggest
 
@@ -18,8 +18,9 @@ _OTHER_ROLES = {
     **dict.fromkeys(("observation", "function"), "tool"),
 }
 _OTHER_KEYS = {"from": "role", "value": "content"}
-_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _MESSAGE_FORM = 'Write a message as {"role": "user", "content": "..."}.'
+_OPENING_THOUGHT = re.compile(r"(\s*)<think>(.*?)</think>", re.DOTALL)
 _MAX_DEPTH = 100
 
 
@@ -83,21 +84,15 @@ def plain_copy(value: Any, protect: Callable[[str], str], depth: int = 0) -> Any
     raise DataError(f"a template can't be given {brief(value)}", "Use strings, numbers, lists and dicts.")
 
 
-def required_texts(message: Message, *, with_reasoning: bool) -> Iterator[tuple[str, str]]:
-    """What a rendering must hold if the template has not dropped part of this message, each with its name."""
-    # Templates trim contents, and move or drop the reasoning that is written inside them.
-    yield "content", message["content"].rpartition("</think>")[2].strip()
-    if with_reasoning:
-        yield "reasoning", reasoning_of(message)
-    for call in message.get("tool_calls", ()):
-        yield "tool call", tool_name(call)
-        if isinstance(arguments := function_of(call).get("arguments"), dict):
-            yield from (("tool call's arguments", str(name)) for name in arguments)
+def split_thought(content: str) -> tuple[str, str, str]:
+    """What stands before an inline thought, the thought, and what follows it."""
+    start, _, answer = content.rpartition("</think>")
+    before, _, thought = start.rpartition("<think>")
+    return before, thought, answer
 
 
 def reasoning_of(message: Message) -> str:
-    inline = message["content"].rpartition("</think>")[0].rpartition("<think>")[2]
-    return (message.get("reasoning_content") or inline).strip()
+    return (message.get("reasoning_content") or split_thought(message["content"])[1]).strip()
 
 
 def function_of(tool: Any) -> Any:
@@ -113,7 +108,8 @@ def _clean_message(given: Any, protect: Callable[[str], str]) -> Message:
     if not isinstance(given, dict | Mapping):
         raise DataError(f"{brief(given)} is not a message", _MESSAGE_FORM)
     if len(given) == 2 and given.get("role") in _ROLES and type(content := given.get("content")) is str:
-        return {"role": str(given["role"]), "content": protect(content)}  # Nearly every message.
+        role = str(given["role"])
+        return {"role": role, "content": _protected(content, role, protect)}  # Nearly every message.
 
     named = ((str(key).strip().lower(), value) for key, value in given.items() if value is not None)
     message = {_OTHER_KEYS.get(key, key): value for key, value in named}
@@ -131,14 +127,21 @@ def _clean_message(given: Any, protect: Callable[[str], str]) -> Message:
     message["content"] = "".join(parts["text"])
     if calls := calls or [call for value in parts["tool_call"] for call in _as_calls(value)]:
         message["tool_calls"] = _clean_calls(calls)
-    reasoning = next((message[key] for key in _REASONING_KEYS if message.get(key)), "")
+    reasoning = next((message[key] for key in REASONING_KEYS if message.get(key)), "")
     if reasoning := "".join([*_parts_of(reasoning)["text"], *parts["reasoning"]]):
-        message |= dict.fromkeys(_REASONING_KEYS, reasoning)
+        message |= dict.fromkeys(REASONING_KEYS, reasoning)
     if "weight" in message:
         if message["weight"] not in (0, 1, "0", "1"):
             raise DataError(f"its weight is {brief(message['weight'])}", "Give 1 to train an answer, or 0 not to.")
         message["weight"] = int(message["weight"])
-    return plain_copy(message, protect)
+    return plain_copy(message, protect) | {"content": _protected(message["content"], message["role"], protect)}
+
+
+def _protected(content: str, role: str, protect: Callable[[str], str]) -> str:
+    """The tags around an answer's opening thought are markup, even for a tokenizer to which they are special."""
+    if role == "assistant" and (thought := _OPENING_THOUGHT.match(content)):
+        return f"{thought[1]}<think>{protect(thought[2])}</think>{protect(content[thought.end() :])}"
+    return protect(content)
 
 
 def _as_calls(value: Any) -> list[Any]:
@@ -180,6 +183,6 @@ def _parts_of(content: Any) -> dict[str, list[Any]]:
 
 def _parse_json(text: str, name: str) -> Any:
     try:
-        return orjson.loads(text)
-    except orjson.JSONDecodeError as error:
-        raise DataError(f"{name} is a string that is not JSON: {brief(text)}", f"Correct it: {error.msg}.") from None
+        return json.loads(text)  # orjson would round a number of over 64 bits.
+    except (ValueError, RecursionError) as error:
+        raise DataError(f"{name} is a string that is not JSON: {brief(text)}", f"Correct it: {error}.") from None

@@ -8,32 +8,18 @@ import re
 from collections.abc import Sequence
 
 from tokenway.core.errors import DataError
+from tokenway.text.dropped import ANOTHER_TEMPLATE, check_marked, check_rendered, check_tools
 from tokenway.text.exact_engine import any_of
-from tokenway.text.messages import Message
+from tokenway.text.messages import REASONING_KEYS, Message
 from tokenway.text.traits import SAMPLE_TOOLS, Options, Traits, sample_call, sample_result, say, shared_start
-from tokenway.text.turns import (
-    ANOTHER_TEMPLATE,
-    Pieces,
-    check_rendered,
-    check_tools,
-    keeps_reasoning,
-    split_by_prefixes,
-)
+from tokenway.text.turns import Pieces, keeps_reasoning, split_by_prefixes
 
-# A chat's form is a letter for each message: system, user, tool; answer, or call; in capitals with reasoning.
+# A chat's form is a letter for each message, in capitals where it has reasoning.
 _LETTERS = {"system": "s", "user": "u", "tool": "t", "assistant": "a"}
-_USUAL_FORM = re.compile(r"s?(u(ct+)*a)*u(ct+)*[ac]", re.IGNORECASE)
-_USUAL_KEYS = {
-    "role",
-    "content",
-    "weight",
-    "tool_calls",
-    "tool_call_id",
-    "name",
-    "reasoning_content",
-    "thinking",
-    "reasoning",
-}
+_ROLES = {letter: role for role, letter in _LETTERS.items()}
+_CALLS = "cdpq"  # One call, without text and with it; then several.
+_USUAL_FORM = re.compile(rf"s?(u([{_CALLS}]t+)*a)*u([{_CALLS}]t+)*[a{_CALLS}]?", re.IGNORECASE)
+_USUAL_KEYS = {"role", "content", "weight", "tool_calls", "tool_call_id", "name", *REASONING_KEYS}
 _SHORT_FORM = 6
 
 
@@ -54,8 +40,8 @@ class OnePass:
         """
         if self._is_tested and any(self._is_tested(message["content"]) for message in messages):
             return None
-        header = self._proven_header(_sample_form("".join(map(_letter, messages))), "tools" in options)
-        if header is None or trained[-1] != len(messages) - 1:
+        header = self._proven_header(_sample_form("".join(map(self._letter, messages))), "tools" in options)
+        if header is None:
             return None
         try:
             return self._read_off(messages, options, trained, header, "", is_strict=True)
@@ -66,6 +52,7 @@ class OnePass:
         """One row, with earlier answers as the template writes them in the history."""
         before_answers = {messages[i - 1]["role"] for i, m in enumerate(messages) if i and m["role"] == "assistant"}
         header, rest = self._headers(frozenset(before_answers))
+        check_marked(self._traits, messages, options, 0, range(0))
         return self._read_off(messages, options, trained, header, rest, is_strict=False)
 
     def _read_off(
@@ -100,7 +87,7 @@ class OnePass:
             answer, _ = traits.end_answer(text[begin : position + len(header)], messages[index])
             with_reasoning = index in is_trained and (is_strict or index == answers[-1]) and keeps_reasoning(traits)
             check_rendered(messages[index], index, answer, with_reasoning=with_reasoning)
-            if index != answers[-1] and not text.startswith(answer, begin):
+            if index != len(messages) - 1 and not text.startswith(answer, begin):
                 raise DataError("the history has no stop token after an answer", "Leave out history='as-rendered'.")
             if index in is_trained:
                 pieces += [text[start:begin], answer]
@@ -135,16 +122,19 @@ class OnePass:
             return None
         return header + rest if [found] == expected else None
 
-
-def _letter(message: Message) -> str:
-    letter = _LETTERS.get(message["role"], "?")
-    if len(message) > 2:
-        letter = "c" if "tool_calls" in message and letter == "a" else letter
-        letter = letter.upper() if "reasoning_content" in message else letter
-        if not message.keys() <= _USUAL_KEYS or letter in "SUT":
+    def _letter(self, message: Message) -> str:
+        """`?` where no sample stands for the message."""
+        letter = _LETTERS.get(message["role"], "?")
+        has_text = bool(message["content"]) and not message["content"].isspace()
+        if len(message) == 2:
+            return letter if has_text else "?"
+        if (message.keys() - _USUAL_KEYS) & self._traits.template.keys:
             return "?"
-    is_blank = not message["content"] or message["content"].isspace()
-    return letter if is_blank == (letter in "cC") else "?"
+        if letter != "a":
+            return letter if has_text and not message.keys() & {"tool_calls", "reasoning_content"} else "?"
+        calls = len(message.get("tool_calls", ()))
+        letter = _CALLS[2 * (calls > 1) + has_text] if calls else "a" if has_text else "?"
+        return letter.upper() if "reasoning_content" in message else letter
 
 
 @functools.lru_cache(maxsize=4096)
@@ -152,13 +142,21 @@ def _sample_form(form: str) -> str:
     """A long form as a short one with the same kinds of exchange, each before and after another."""
     if len(form) <= _SHORT_FORM or not _USUAL_FORM.fullmatch(form):
         return form
-    *earlier, last = (re.sub(r"([cC]t+)\1+", r"\1\1", part) for part in re.findall("u[^u]*", form))
+    *earlier, last = map(_short_exchange, re.findall("u[^u]*", form))
     return form[: form.index("u")] + "".join(sorted(set(earlier))) * 2 + last
+
+
+def _short_exchange(exchange: str) -> str:
+    """With each kind of call, and its results, once."""
+    rounds = re.findall(rf"[{_CALLS}]tt?", exchange, re.IGNORECASE)
+    return "u" + "".join(sorted(set(rounds))) + exchange[-1].strip("ut")
 
 
 def _sample_message(letter: str, text: str) -> Message:
     if letter == "t":
         return sample_result(text)
-    role = next(role for role, own in _LETTERS.items() if own == letter.lower().replace("c", "a"))
-    message = sample_call() if letter in "cC" else say(role, text)
-    return message | dict.fromkeys(("reasoning_content", "thinking", "reasoning") * letter.isupper(), f"why {text}")
+    is_parallel, has_text = divmod(_CALLS.find(letter.lower()), 2)
+    message = (
+        say(_ROLES[letter.lower()], text) if letter.lower() in _ROLES else sample_call(text * has_text, 1 + is_parallel)
+    )
+    return message | dict.fromkeys(REASONING_KEYS, f"why {text}") if letter.isupper() else message

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any, NoReturn
@@ -16,8 +17,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
 from tokenway.core.errors import DataError
-
-Message = dict[str, Any]
+from tokenway.text.messages import Message
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 _LOOP_ATTRIBUTES = frozenset(("first", "last", "index", "index0", "length"))
@@ -29,6 +29,7 @@ class ChatTemplate:
 
     Attributes:
         variables: the names that the templates read, which are the options that they take.
+        keys: every name that they could look up in a message.
         tested_strings: what they may look for in a message, such as `</think>`.
     """
 
@@ -41,6 +42,7 @@ class ChatTemplate:
         try:
             parsed = {name: environment.parse(sources[name]) for name in ("default", "tool_use") if name in sources}
             self.variables = set().union(*map(meta.find_undeclared_variables, parsed.values()))
+            self.keys = set(re.findall(r"""[.'"](\w+)""", "".join(sources[name] for name in parsed)))
             self.tested_strings = set().union(*map(_tested_strings, parsed.values()))
             self._compiled = {name: environment.from_string(tree) for name, tree in parsed.items()}
         except (RecursionError, SyntaxError):

@@ -32,9 +32,9 @@ def say(role: str, content: str) -> Message:
     return {"role": role, "content": content}
 
 
-def sample_call(content: str = "") -> Message:
-    call = {"id": "call00001", "type": "function", "function": {"name": "find", "arguments": {"key": "value"}}}
-    return say("assistant", content) | {"tool_calls": [call]}
+def sample_call(content: str = "", count: int = 1) -> Message:
+    call = {"type": "function", "function": {"name": "find", "arguments": {"key": "value"}}}
+    return say("assistant", content) | {"tool_calls": [{"id": f"call{n + 1:05d}", **call} for n in range(count)]}
 
 
 def sample_result(content: str) -> Message:
@@ -70,12 +70,16 @@ class Traits:
         self.stops = [added[number] for number in (tokenizer.eos_id, *tokenizer.definition.stop_ids) if number in added]
         answered = [say("user", "Hi"), say("assistant", self.marker)]
         last, inner = self.after_marker(answered) or "", self.after_marker([*answered, say("user", "Bye")]) or ""
-        closing = shared_start(last, inner)
-        closers = any_of([spelling for spelling in added.values() if spelling.strip()]).findall(closing)
+        known, find_added = any_of(self.stops), any_of([text for text in added.values() if text.strip()]).findall
+        closing = shared_start(last, inner) or last  # gpt-oss closes the last answer otherwise than the earlier ones.
+        closers = find_added(closing)
         # A few templates write the next answer's header after every chat, and its first token closes nothing.
         closers = closers[:1] if last.removeprefix(closing) and self._ends_alike(asked, last) else closers
-        if not any_of(self.stops).search(closing):
+        if not known.search(closing):
             self.stops += closers[-1:]
+        call_end = self._try(called[:2], tools=True).rpartition("value")[2].rstrip()
+        if closers and not any_of(self.stops).search(call_end):  # A call may have a stop token of its own.
+            self.stops += [token for token in find_added(call_end)[-1:] if call_end.endswith(token)]
         self._stop = any_of(self.stops)
         after_call = self.after_marker([say("user", "Hi"), sample_call(), sample_result(self.marker)], before=True)
         self._next_turns = (self._stop.match(inner.removeprefix(last)), self._stop.findall(after_call or "")[-1:])

@@ -6,12 +6,11 @@ the answer renders when it is the last message. Answers whose renderings extend 
 
 from __future__ import annotations
 
-import json
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from tokenway.core.errors import DataError
-from tokenway.text.messages import Message, reasoning_of, required_texts, tool_name
+from tokenway.text.dropped import ANOTHER_TEMPLATE, check_marked, check_rendered, check_tools
+from tokenway.text.messages import Message, reasoning_of
 from tokenway.text.traits import Options, Traits, shared_start
 
 # A row's text, cut into prompt, answer, prompt, answer, ..., and what follows the last answer.
@@ -19,13 +18,12 @@ Pieces = list[str]
 
 # Only a template that comes from MindSpeed-LLM reads this: there, a prompt depends on its answer.
 HAS_REASONING = "answer_has_reasoning"
-ANOTHER_TEMPLATE = "Give a chat_template (--chat-template) that"
 
 
 def split_by_prefixes(
     traits: Traits, messages: Sequence[Message], options: Options, trained: list[int]
 ) -> list[Pieces]:
-    """The rows that train the messages at the ascending indices `trained`. Renders the chat twice for each of them."""
+    """The rows that train the messages at the ascending indices `trained`. Renders the chat anew for each of them."""
     rows: list[Pieces] = []
     pieces: Pieces = []
     covered = closing = ""  # The open row's text through its last answer, and what the template put after that.
@@ -41,6 +39,7 @@ def split_by_prefixes(
         for earlier in range(checked, index):
             check_rendered(messages[earlier], earlier, prompt, with_reasoning=False)
         check_rendered(messages[index], index, answer, with_reasoning=keeps_reasoning(traits))
+        check_marked(traits, messages[: index + 1], options, checked, range(index, index + keeps_reasoning(traits)))
         if not checked:
             check_tools(options, prompt)
         pieces += [prompt[len(covered) :], answer]
@@ -82,17 +81,3 @@ def _after_header(traits: Traits, messages: Sequence[Message], options: Options,
         cause = "this answer has reasoning, but the generation prompt leaves no place for it"
         raise DataError(cause, "Turn thinking on in template_options (--template-options), or remove the reasoning.")
     return rest[len(shared) :]
-
-
-def check_rendered(message: Message, index: int, text: str, *, with_reasoning: bool) -> None:
-    if len(message) == 2 and message["content"] in text:
-        return
-    for name, required in required_texts(message, with_reasoning=with_reasoning):
-        if required not in text and not any(json.dumps(required, ensure_ascii=a)[1:-1] in text for a in (False, True)):
-            cause = f"the chat template drops or changes this {message['role']} message's {name}"
-            raise DataError(cause, f"{ANOTHER_TEMPLATE} renders it, or remove it.", f"message {index + 1}")
-
-
-def check_tools(options: Mapping[str, Any], prompt: str) -> None:
-    if any(tool_name(tool) not in prompt for tool in options.get("tools") or ()):
-        raise DataError("the chat template drops the chat's tools", f"{ANOTHER_TEMPLATE} renders them.")

@@ -12,7 +12,7 @@ from tokenway.core.batch import IGNORE
 from tokenway.core.errors import DataError, RowError
 from tokenway.core.ragged import Array, Ragged
 from tokenway.core.schema import KINDS, Field, Schema
-from tokenway.sources.exchanges import Exchange
+from tokenway.sources.exchanges import Exchange, ends_unanswered
 from tokenway.sources.labels import ClassNumbers
 from tokenway.sources.records import EXCHANGES, labels_of
 from tokenway.text.chat import ChatSplitter
@@ -31,6 +31,7 @@ class ChatOptions:
     train_on: str = "assistant"
     history: str = "as-served"
     has_messages: bool = False  # Learnt from the first record.
+    date: str | None = None  # For a template that asks; one for the whole job.
 
 
 class Rows(NamedTuple):
@@ -67,7 +68,7 @@ class RowEncoder:
         self._classes = ClassNumbers(schema.classes)
         self._pieces = PieceEncoder(self._tokenizer) if task in EXCHANGES else None
         chats = (self._tokenizer, options.template_options, options.train_on, options.history)
-        self._splitter = ChatSplitter(*chats, is_plain=is_plain) if options.has_messages else None
+        self._splitter = ChatSplitter(*chats, is_plain=is_plain, date=options.date) if options.has_messages else None
 
     def encode(self, records: Sequence[Any]) -> Rows:
         """Raises `RowError` with the record's index."""
@@ -129,6 +130,10 @@ class RowEncoder:
             fields |= dict(zip(names, columns, strict=False))
         if self._task == "kto":
             fields["label"] = _scalars([record.label for record in records], "int32")
+        if self._task == "chat" and not is_raw and self._options.train_on != "all":
+            notes["messages after the last answer are not trained"] = [
+                index for index, record in enumerate(records) if ends_unanswered(record.completions[0])
+            ]
         if self._task == "preference":
             notes["chosen equals rejected"] = [index for index, sides in enumerate(found) if sides[0] == sides[1]]
         notes["split into several rows, as the template rewrites history"] = np.flatnonzero(

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import dataclasses
+import datetime
 import itertools
 import os
 import sys
@@ -23,15 +25,14 @@ from tokenway.jobs.preparing.shard import ShardJob, column_name
 from tokenway.jobs.progress import progress_bar
 from tokenway.jobs.workers import Mapper
 from tokenway.sources.inputs import Input, find_inputs
-from tokenway.sources.labels import Survey
+from tokenway.sources.labels import WITH_CLASSES, Survey, clean_label
 from tokenway.sources.options import ReadOptions
 from tokenway.sources.plan import Planner, shard_bytes
+from tokenway.sources.tables import records_of
 from tokenway.store.manifest import MANIFEST, Manifest, digest
 from tokenway.store.store import Store
 from tokenway.store.writer import Staging
 from tokenway.text.tokenizer import Tokenizer
-
-_WITH_CLASSES = ("classification", "tagging", "spans")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,7 +50,7 @@ class Request:
         """By the names that the caller knows them by."""
         own = {name: value for name, value in vars(self).items() if name not in ("reading", "chats")}
         template = digest([tokenizer.definition.templates, tokenizer.definition.stop_ids])
-        chats = {name: value for name, value in vars(self.chats).items() if name != "has_messages"}
+        chats = {name: value for name, value in vars(self.chats).items() if name not in ("has_messages", "date")}
         return {"tokenizer": tokenizer.fingerprint, "chat_template": template, **vars(self.reading), **chats, **own}
 
 
@@ -57,31 +58,35 @@ class Preparation:
     def __init__(self, inputs: Any, out: Path, request: Request, *, is_fast: bool, shows_progress: bool) -> None:
         self._request, self._is_fast, self._shows_progress = request, is_fast, shows_progress
         self._sources, self._records = _find(inputs, request.reading, out)
+        self._class_labels = _class_labels(inputs)
 
     def run(self, tokenizer: Tokenizer, stage: Staging, mapper: Mapper, *, append: bool, overwrite: bool) -> None:
         request, planner = self._request, Planner(self._request.reading, stage.scratch)
         settings = request.settings(tokenizer)
         base = Store.open(stage.out).manifest if (stage.out / MANIFEST).exists() and not overwrite else None
+        plan = None if self._records is None else planner.records(self._sources[0], self._records)
         if base:
             rerun.check_same(base.options, settings, stage.out)
-            self._sources = self._not_stored(base, planner, mapper, stage.out, append)
+            if plan is None:
+                self._sources = self._not_stored(base, planner, mapper, stage.out, append)
+            else:
+                plan = self._unless_stored(plan, base, mapper, stage.out, append)
             if not self._sources:
                 return
+        if "strftime_now" in "".join(tokenizer.definition.templates.values()):
+            earlier = base.options if base else stage.stopped_job()[0] or {}
+            settings["date"] = earlier.get("date") or datetime.date.today().isoformat()
 
         total = sum(source.size for source in self._sources)
         target = shard_bytes(total)
-        plan = (
-            planner.files(self._sources, target)
-            if self._records is None
-            else planner.records(self._sources[0], self._records)
-        )
+        plan = planner.files(self._sources, target) if plan is None else plan
         first, plan = first_record(plan, request.reading, request.on_error == "skip")
         if first is None:
             raise DataError(
                 "there is no record", "Give input that holds some.", ", ".join(s.name for s in self._sources[:3])
             )
         schema, plan = self._schema(first, plan, tokenizer, mapper, base)
-        chats = dataclasses.replace(request.chats, has_messages=first.has_messages)
+        chats = dataclasses.replace(request.chats, has_messages=first.has_messages, date=settings.get("date"))
         recipe = Recipe(
             first.shape.task,
             schema,
@@ -126,21 +131,26 @@ class Preparation:
         )
         stage.publish(manifest)
 
+    def _unless_stored(self, plan: Plan, base: Manifest, mapper: Mapper, out: Path, append: bool) -> Plan:
+        """The caller's records can be read only once, so their plan is kept while its checksum is taken."""
+        shards, stored = list(plan), [source["checksum"] for source in base.sources]
+        checksum = rerun.checksum_of(itertools.chain(*shards), self._request.reading, mapper, keeps_spools=append)
+        if not append and stored != [checksum]:
+            raise ChangedError("the input records have changed", out)
+        if checksum in stored:
+            self._sources = []
+        return iter(shards)
+
     def _not_stored(self, base: Manifest, planner: Planner, mapper: Mapper, out: Path, append: bool) -> list[Input]:
-        """The inputs to add. Without `append` there must be none."""
-        if self._records is not None:
-            segments = itertools.chain.from_iterable(planner.records(self._sources[0], self._records))
-            if not append and [s["checksum"] for s in base.sources] != [
-                rerun.checksum_of(segments, planner.options, mapper)
-            ]:
-                raise ChangedError("the input records have changed", out)
-            return self._sources if append else []
+        """The files to add. Without `append` there must be none."""
         if not append:
             stored = [[source["name"], source["size"]] for source in base.sources]
             rerun.check_same({"inputs": stored}, {"inputs": [(s.name, s.size) for s in self._sources]}, out)
-        new = []
+        new, by_path = [], collections.defaultdict(list)
+        for one in base.sources:
+            by_path[Path(one["name"]).resolve()].append(one)
         for source in self._sources:
-            namesakes = [one for one in base.sources if one["name"] == source.name]
+            namesakes = by_path[Path(source.path).resolve()]
             if not rerun.is_stored(source, namesakes or base.sources, planner, mapper):
                 if namesakes:
                     raise ChangedError(f"the input {source.name} has changed", out)
@@ -152,7 +162,7 @@ class Preparation:
     ) -> tuple[Schema, Plan]:
         """Classes and the types of carried fields depend on every record, so for those the input is read twice."""
         request, task = self._request, first.shape.task
-        if request.classes and task not in _WITH_CLASSES:
+        if request.classes and task not in WITH_CLASSES:
             raise DataError(f"classes are given, but these are {task} records", "Leave them out.")
         if not first.has_messages and (request.chats.template_options or (request.reading.chat and task == "text")):
             raise DataError(
@@ -167,7 +177,7 @@ class Preparation:
                 )
             return base.schema, plan
         survey = Survey(request.reading.keep)
-        if request.reading.keep or (task in _WITH_CLASSES and request.classes is None):
+        if request.reading.keep or (task in WITH_CLASSES and request.classes is None):
             shards = list(plan)
             with contextlib.closing(mapper(Surveyor(task, request.reading), shards)) as surveys:
                 for part in surveys:
@@ -177,7 +187,20 @@ class Preparation:
         if task == "classification" and survey.has_fractions and classes is None and not request.reading.task:
             kind = "regression"
         extras = {column_name(name): survey.extra_field(name) for name in request.reading.keep}
+        if len(extras) < len(request.reading.keep):
+            raise DataError(f"two of the kept fields {request.reading.keep} would have one name", "Rename one.")
+        if classes is None and task in WITH_CLASSES:
+            classes = self._class_labels.get(first.shape.keys.get("label", first.shape.keys.get("tags")))
         return schema_for(kind, tokenizer, is_pair=first.is_pair, classes=classes, extras=extras), plan
+
+
+def _class_labels(inputs: Any) -> dict[Any, tuple[str, ...]]:
+    """The names that a `datasets.Dataset` has for its numbered classes, by field, unless they are numbers too."""
+    features = getattr(inputs, "features", None) or {}
+    named = {key: getattr(getattr(feature, "feature", feature), "names", ()) for key, feature in features.items()}
+    return {
+        key: tuple(names) for key, names in named.items() if names and all(n and clean_label(n) == n for n in names)
+    }
 
 
 def _find(inputs: Any, options: ReadOptions, out: Path) -> tuple[list[Input], Iterator[Any] | None]:
@@ -189,7 +212,7 @@ def _find(inputs: Any, options: ReadOptions, out: Path) -> tuple[list[Input], It
     dataset: Any = inputs
     if isinstance(inputs, getattr(sys.modules.get("datasets"), "Dataset", ())) and dataset.format["type"] != "custom":
         tables = dataset.with_format("arrow").iter(1024)  # Several times as quick as row by row.
-        inputs = itertools.chain.from_iterable(table.to_pylist() for table in tables)
+        inputs = itertools.chain.from_iterable(map(records_of, tables))
     rest = iter(inputs)
     first = list(itertools.islice(rest, 1))
     if first and isinstance(first[0], str | os.PathLike):

@@ -59,14 +59,16 @@ def claim(stage: Staging, identity: Mapping[str, Any], overwrite: bool) -> bool:
     return overwrite or has_failed
 
 
-def checksum_of(segments: Iterable[Segment], options: ReadOptions, mapper: Mapper) -> str:
-    with contextlib.closing(mapper(functools.partial(_checksum, options), segments)) as checksums:
+def checksum_of(
+    segments: Iterable[Segment], options: ReadOptions, mapper: Mapper, *, keeps_spools: bool = False
+) -> str:
+    with contextlib.closing(mapper(functools.partial(_checksum, options, keeps_spools), segments)) as checksums:
         return digest(list(checksums))
 
 
-def _checksum(options: ReadOptions, segment: Segment) -> str:
+def _checksum(options: ReadOptions, keeps_spool: bool, segment: Segment) -> str:
     checksum = SegmentReader(segment, options).checksum()
-    if segment.spool:
+    if segment.spool and not keeps_spool:
         Path(segment.spool).unlink()
     return checksum
 

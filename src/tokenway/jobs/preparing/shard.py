@@ -25,7 +25,7 @@ from tokenway.store.manifest import Shard
 from tokenway.store.writer import ShardWriter
 from tokenway.text.tokenizer import Tokenizer
 
-_DONE_TO_ROW = {"truncate": "truncated", "cut": "cut", "split": "split"}
+_DONE_TO_ROW = {"error": "kept", "drop": "kept", "truncate": "truncated", "cut": "cut", "split": "split"}
 
 
 class Part(NamedTuple):
@@ -128,8 +128,8 @@ class ShardJob:
             self._check(canonical, rows)
         fields = dict(rows.fields)
         for name in self._recipe.reading.keep:
-            values = [lookup(records.values[index], name) for index in rows.record_of_row.tolist()]
-            fields[column_name(name)] = extra_column(values, self._recipe.schema.fields[column_name(name)])
+            values, column = [lookup(record, name) for record in records.values], column_name(name)
+            fields[column] = extra_column(values, self._recipe.schema.fields[column]).take(rows.record_of_row)
         return self._fitted(Rows(fields, rows.record_of_row, rows.notes))
 
     def _fitted(self, rows: Rows) -> Rows:
@@ -142,7 +142,7 @@ class ShardJob:
             raise RowError(int(rows.record_of_row[error.index]), error.error) from None
         is_kept, notes = np.isin(too_long, origins), dict(rows.notes)
         notes[f"dropped: over {recipe.max_length:,} tokens"] = rows.record_of_row[too_long[~is_kept]]
-        notes[f"{_DONE_TO_ROW.get(recipe.overflow)}: over {recipe.max_length:,} tokens"] = rows.record_of_row[
+        notes[f"{_DONE_TO_ROW[recipe.overflow]}: over {recipe.max_length:,} tokens"] = rows.record_of_row[
             too_long[is_kept]
         ]
         if "spans" in fields:
@@ -156,4 +156,4 @@ class ShardJob:
 
 def column_name(field: str) -> str:
     """A carried field's name in the store, where it is also part of a file's name."""
-    return re.sub(r"\W", "_", field, flags=re.ASCII)
+    return re.sub(r"\W", "_", field)
