@@ -33,6 +33,26 @@ def test_data_cannot_drive_the_terminal(tmp_path, gpt2):
     assert r"⟦a\x1b[2J\x9b\r\u202e\u27e7[bold]<|endoftext|>⟧" in run("show", tmp_path)
 
 
+def test_stats_as_text_json_and_a_page_in_which_markup_stays_text(tmp_path, gpt2):
+    store, page = (
+        tw.prepare([{"text": "<script>a</script>", "label": "<b>"}], tmp_path / "store", gpt2).path,
+        tmp_path / "a.html",
+    )
+    assert re.search(r"Classes\n<b> +1 █", run("stats", store, "--html", page))
+    assert (
+        json.loads(run("stats", store, "--json", "--length", 14, "--html", page))["at_length"]["padding_waste"] == 0.5
+    )
+    assert "&lt;script&gt;a" in page.read_text() and "<script" not in page.read_text()
+    assert "is not a page of stats" in run("stats", store, "--html", store / "tokenway.json", code=1)
+    assert "is sound" in run("verify", store)
+
+
+def test_without_torch_every_name_is_there_and_a_missing_extra_is_one_line():
+    code = "import sys; sys.modules['torch'] = None; from tokenway import *; Loader([], pin_memory=True)"
+    error = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
+    assert error.endswith('DataError: pin_memory needs torch. Run: pip install "tokenway[torch]"\n')
+
+
 def test_a_mistake_is_one_line(tmp_path):
     error = run("prepare", "examples/chats.jsonl", "--out", tmp_path / "store", "--tokenizer", GPT2, code=1)
     assert error.startswith("error: ") and "no chat template" in error and error.count("\n") == 1

@@ -203,7 +203,7 @@ def test_memory_is_pinned_where_there_is_an_accelerator(monkeypatch):
         ({"shufle": False}, "Did you mean 'shuffle'"),
         ({"batch_size": 0}, "batch_size is 0"),
         ({"batch_size": 10, "drop_last": True}, "all 9 rows would be dropped"),
-        ({"world_size": 2}, "without rank"),
+        ({"world_size": 2}, "only one of rank and world_size"),
         ({"max_tokens": 5}, "row 4: it has 6 tokens"),
         ({"length": 1, "overflow": "drop"}, "no rows"),
         ({"order": "megatron-single", "balance": True}, "Megatron's orders take no"),

@@ -354,6 +354,20 @@ def test_a_calls_arguments_are_trained_as_they_were_written(prepare, tmp_path):
         prepare([calling({"n": decimal.Decimal(1)})])
 
 
+@pytest.mark.parametrize(
+    "record",
+    [{"text": "a b", "text_pair": "c"}, {"tokens": ["a", "b"], "tags": [1, 2]}, {"source": "a b", "target": "c d"}],
+)
+def test_collating_a_stores_rows_equals_the_loader(prepare, record):
+    store = prepare([record, {name: value * 2 for name, value in record.items()}], ("roberta",))
+    for rows in (store, tw.subset(store, [1, 0])):
+        batch, expected = (
+            tw.collate(list(rows), padding_side="left"),
+            next(iter(tw.Loader(rows, 2, False, padding_side="left"))),
+        )
+        np.testing.assert_equal((dict(batch), batch.num_items), (dict(expected), expected.num_items))
+
+
 def test_an_answer_that_is_json_stays_text(prepare):
     answer = json.dumps(chat("hi", "yo"))
     assert trained(prepare([{"instruction": "Q", "output": answer}])[0], tokenizer(*QWEN)) == [answer + END]

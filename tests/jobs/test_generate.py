@@ -92,6 +92,14 @@ def test_samples_are_seeded_and_independent_of_their_batch(gpt2):
     assert tw.generate(model, gpt2, "d", params, 6, seed=4)[0].token_ids == results[3].token_ids
 
 
+def test_a_padded_batch_and_a_model_in_training(gpt2):
+    model, batch = tiny_model("gpt2"), tw.encode_prompts(PROMPTS, gpt2, return_tensors="pt")
+    expected = tw.generate(model, gpt2, PROMPTS, GREEDY, 5)
+    assert tw.generate(model.train(), gpt2, batch, GREEDY, 5) == expected and model.transformer.drop.training
+    with pytest.raises(tw.DataError, match="look padded"):
+        tw.generate(model, gpt2, batch["input_ids"])
+
+
 def test_a_stop_string_that_spans_tokens(smollm_model, smollm):
     (result,) = tw.generate(smollm_model, smollm, QUESTIONS[0], GREEDY, chat=True, stop="nce is P")
     assert (result.text, result.finish_reason) == ("The capital of Fra", "stop")

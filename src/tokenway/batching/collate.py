@@ -14,14 +14,14 @@ from tokenway.batching.listed import Listed
 from tokenway.batching.options import COLLATE_OPTIONS
 from tokenway.core.batch import Batch
 from tokenway.core.errors import DataError, check_int, check_options
-from tokenway.core.schema import Field, Schema
+from tokenway.core.schema import KINDS, Field, Schema
 
 _OPTIONS = dict.fromkeys((*COLLATE_OPTIONS, "kind", "extras", "position"))
 
 
 def collate(
     rows: Sequence[Mapping[str, Any]],
-    pad_id: int = 0,
+    pad_id: int | None = None,
     layout: str | None = None,
     *,
     kind: str | None = None,
@@ -35,8 +35,9 @@ def collate(
     and strings go to `batch.extras`. `input_ids` with a sequence for each choice give `[B, choices, L]`.
 
     Args:
+        pad_id: by default that of the store which the rows came from, or 0.
         layout: `padded`, `flat` or `megatron`. By default `flat` for packed rows, and otherwise `padded`.
-        kind: for rows whose fields don't settle it: `tagging` (which looks like `chat`), `sentences` (like `text` or
+        kind: for other rows, if fields don't say: `tagging` (which looks like `chat`), `sentences` (like `text` or
             `prefix_lm`) and `seq2seq` (like `chat`, if every row's labels are as long as its ids).
         extras: array fields to keep from the model.
         position: the first row's place in the run, which seeds masking.
@@ -44,7 +45,11 @@ def collate(
     """
     check_options(options, _OPTIONS)
     columns = columns_of(rows)
-    options["pad_id"], options["layout"] = pad_id, layout
+    if (schema := getattr(rows[0], "schema", None)) is not None:
+        kind, pad_id = kind or _own_kind(schema, columns), schema.pad_id if pad_id is None else pad_id
+        facts = {name: getattr(schema, name) for name in ("mask_id", "vocab_size", "special_ids")}
+        options = {name: value for name, value in facts.items() if value} | options
+    options["pad_id"], options["layout"] = 0 if pad_id is None else pad_id, layout
     extras = (extras,) if isinstance(extras, str) else extras
     if "input_ids" in columns and depth(columns["input_ids"][0]) == 2:
         return _collate_choices(columns, extras, options)
@@ -60,6 +65,12 @@ def collate(
         batch = collator.take(view, np.array([-1]))
     batch.losses = view.losses
     return batch
+
+
+def _own_kind(schema: Schema, columns: Columns) -> str | None:
+    """Unless the rows have gained or lost labels since, as a window's have."""
+    needed = KINDS[schema.kind].keys()
+    return schema.kind if needed <= columns.keys() and ("labels" in columns) == ("labels" in needed) else None
 
 
 def _collator_for(parsed: Parsed, options: dict[str, Any]) -> Collator:

@@ -38,8 +38,8 @@ class Loader(Cursor):
         prefetch: make this many batches ahead, in a thread.
         pin_memory: give tensors, in page-locked memory if there is an accelerator.
         kind: the kind of a list's rows, as for `collate`.
-        **options: see `OrderOptions` (`shuffle`, `seed`, `rank`, `world_size`, `drop_last`, `consumed_samples`, ...)
-            and `CollateOptions` (`layout`, `length`, `pad_id`, ...).
+        shuffle, seed, rank, world_size, drop_last, consumed_samples, **options: see `OrderOptions`, and
+            `CollateOptions` (`layout`, `length`, `pad_id`, ...).
 
     Attributes:
         rows: the view that is loaded, after the overflow rule.
@@ -50,6 +50,12 @@ class Loader(Cursor):
         self,
         rows: Any,
         batch_size: int | None = None,
+        shuffle: bool = True,
+        seed: int = 0,
+        rank: int | None = None,
+        world_size: int | None = None,
+        drop_last: bool = False,
+        consumed_samples: int = 0,
         *,
         fill: bool = False,
         prefetch: int = 0,
@@ -58,6 +64,8 @@ class Loader(Cursor):
         **options: Any,
     ) -> None:
         check_options(options, [*ORDER_OPTIONS, *COLLATE_OPTIONS, "fill", "prefetch", "pin_memory", "kind"])
+        options |= {"shuffle": shuffle, "seed": seed, "rank": rank, "world_size": world_size}
+        options |= {"drop_last": drop_last, "consumed_samples": consumed_samples}
         settings = OrderOptions(batch_size=batch_size, **{k: v for k, v in options.items() if k in ORDER_OPTIONS})
         self._fills, self._prefetch = bool(fill), check_int("prefetch", prefetch, 0, 1 << 16)
         self._pins = pin_memory and import_extra("torch", "torch", "pin_memory").accelerator.is_available()

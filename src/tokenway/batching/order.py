@@ -193,7 +193,8 @@ def _ranks(rank: int | None, world_size: int | None) -> tuple[int, int]:
     distributed = sys.modules.get("torch.distributed")  # If it was never imported, it is not running.
     if rank is None and world_size is None and distributed and distributed.is_available():
         return (distributed.get_rank(), distributed.get_world_size()) if distributed.is_initialized() else (0, 1)
-    world_size = check_int("world_size", 1 if world_size is None and not rank else world_size, 1)
-    if rank is None and world_size > 1:
-        raise DataError("world_size is given without rank", "Give both, or neither to use torch.distributed's.")
+    is_partial = bool(rank) if world_size is None else rank is None and world_size != 1
+    world_size = check_int("world_size", 1 if world_size is None else world_size, 1)
+    if is_partial:
+        raise DataError("only one of rank and world_size is given", "Give both, or neither to use torch.distributed's.")
     return check_int("rank", rank or 0, 0, world_size - 1), world_size

@@ -18,7 +18,7 @@ from tokenway.batching.shuffle import shuffled
 from tokenway.core.batch import IGNORE, Losses
 from tokenway.core.errors import DataError, brief, check_int
 from tokenway.core.ragged import Array
-from tokenway.core.rows import MappedRows, Spans
+from tokenway.core.rows import MappedRows, Row, Spans
 from tokenway.core.schema import Schema
 
 
@@ -87,6 +87,9 @@ class View(abc.ABC):
             from tokenway.batching.subset import subset
 
             return subset(self, index)
+        return Row.of(self._row(index), self.schema)
+
+    def _row(self, index: int) -> dict[str, Any]:
         row = operator.index(index)
         if not -len(self) <= row < len(self):
             raise IndexError(f"row {index} is outside the {len(self)} rows")

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tokenway.core.errors import import_extra
-from tokenway.core.ragged import Array
+from tokenway.core.errors import DataError, import_extra
+from tokenway.core.ragged import Array, Ragged
 
 IGNORE = -100  # The label of a token that is not trained.
 
@@ -25,6 +25,16 @@ class Losses(NamedTuple):
     dropped_rows: int = 0
     cut_rows: int = 0
     tokens: int = 0
+
+
+def without_padding(prompts: Any) -> Any:
+    """Each row's real ids, if given `input_ids` with their `attention_mask`; anything else as it is."""
+    if not isinstance(prompts, Mapping) or not prompts.keys() >= {"input_ids", "attention_mask"}:
+        return prompts
+    ids, mask = (Ragged.from_ids(prompts[name], name) for name in ("input_ids", "attention_mask"))
+    if not np.array_equal(ids.offsets, mask.offsets):
+        raise DataError("input_ids and attention_mask differ in shape", "Give a mask value for each id.")
+    return list(ids.select(mask.values != 0))
 
 
 class Batch(dict[str, Any]):

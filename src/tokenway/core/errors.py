@@ -7,7 +7,9 @@ import functools
 import importlib
 import inspect
 import operator
+import os
 from collections.abc import Callable, Collection
+from pathlib import Path
 from types import ModuleType
 from typing import Any, ParamSpec, TypeVar
 
@@ -51,7 +53,7 @@ def brief(value: object, width: int = 60) -> str:
 
 def suggest(name: object, known: Collection[str]) -> str:
     """The remedy for a name that is not one of `known`."""
-    close = difflib.get_close_matches(str(name), known, n=1)
+    close = difflib.get_close_matches(str(name), known, n=1, cutoff=0.75)
     return f"Did you mean {close[0]!r}?" if close else f"Use one of: {', '.join(known)}."
 
 
@@ -69,6 +71,12 @@ def check_int(name: str, value: Any, low: int = 0, high: int = 2**63 - 1) -> int
         span = f"of at least {low}" if high >= 2**31 - 1 and (number or 0) <= high else f"from {low} to {high}"
         raise DataError(f"{name} is {brief(value)}", f"Give a whole number {span}.")
     return number
+
+
+def check_path(name: str, value: Any, remedy: str = "Give a path.") -> Path:
+    if not isinstance(value, str | os.PathLike):
+        raise DataError(f"{name} is {brief(value)}", remedy)
+    return Path(value).expanduser()
 
 
 def check_options(given: Collection[str], known: Collection[str]) -> None:
@@ -99,4 +107,4 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
     except ModuleNotFoundError as error:
         if error.name != module:
             raise
-        raise DataError(f"{purpose} needs {module}", f'In the Tokenway folder, run: pip install ".[{extra}]"') from None
+        raise DataError(f"{purpose} needs {module}", f'Run: pip install "tokenway[{extra}]"') from None

@@ -4,13 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from tokenway.core.ragged import Array, Ragged
 from tokenway.core.schema import Schema
+
+
+class Row(dict[str, Any]):
+    """A row that knows its collection's `schema`, so that `collate` need not guess its kind or its pad id."""
+
+    schema: Schema
+
+    @classmethod
+    def of(cls, fields: dict[str, Any], schema: Schema) -> Row:
+        row = cls(fields)
+        row.schema = schema
+        return row
 
 
 @dataclass(slots=True)  # Not frozen, which would triple the cost of making one for each field of each batch.

@@ -73,7 +73,8 @@ def convert(
     check_split(out_split)
     if shard_tokens is not None and to != "llmc":
         raise DataError("shard_tokens is for llmc only", "Leave it out.")
-    stores = [Store.of(one, split) for one in ([inputs] if isinstance(inputs, str | os.PathLike | Store) else inputs)]
+    given: Any = [inputs] if isinstance(inputs, str | os.PathLike) or hasattr(inputs, "schema") else inputs
+    stores = [Store.of(one, split) for one in given]
     dropped = [drop] if isinstance(drop, str) else list(drop)
     rows = Merged(stores, dropped, tokenizer)
     settings = Settings(

@@ -7,11 +7,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
-from transformers import generation, integrations
 
 from tokenway.core.errors import DataError
-from tokenway.jobs.decoding import Decoding, unpadded
 from tokenway.jobs.generation_config import absorb, stop_ids, with_stop_ids, without_our_controls
 from tokenway.sampling.params import SamplingParams, per_row
 
@@ -35,6 +32,11 @@ def custom_generate(
         seed: as in `sample`; by default drawn from torch's generator, so `set_seed` repeats a run.
         params: controls to use in place of the config's temperature, cuts, penalties and bans.
     """
+    import torch  # Here, so that the name can be listed without the extra.
+    from transformers import generation
+
+    from tokenway.jobs.decoding import Decoding, unpadded
+
     config = generation_config
     # transformers does not hand these on, and a streamer that is never ended hangs its reader.
     caller = sys._getframe(1).f_locals
@@ -75,6 +77,8 @@ def custom_generate(
 
 
 def _refuse_unsupported(model: Any, config: Any, caller: dict[str, Any]) -> None:
+    from transformers import integrations
+
     is_sharded = integrations.is_deepspeed_zero3_enabled() or integrations.is_fsdp_managed_module(model)
     unsupported = {
         "beam search": config.num_beams > 1,

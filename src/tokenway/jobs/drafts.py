@@ -12,6 +12,14 @@ from tokenway.core.errors import DataError
 from tokenway.store.writer import lock_folder
 
 
+def check_replaceable(path: Path, mark: bytes, what: str) -> None:
+    """A report replaces only an earlier one, which has `mark` near its start."""
+    if path.is_file() and path.stat().st_size:
+        with path.open("rb") as file:
+            if mark not in file.read(512):
+                raise DataError(f"this file exists, and is not {what}", "Choose another name, or delete it.", str(path))
+
+
 @contextlib.contextmanager
 def draft_folder(folder: Path, name: str) -> Iterator[Path]:
     """An empty hidden folder inside `folder`, held by one job at a time. Nothing of it outlives the job."""

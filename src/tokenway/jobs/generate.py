@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -91,7 +92,7 @@ def generate(
                     on_text(row, piece)
 
     tensors = batch.to(model.device)
-    with import_extra("torch", "torch", "Generating").inference_mode():
+    with import_extra("torch", "torch", "Generating").inference_mode(), _without_dropout(model):
         model.generate(
             **{name: tensors[name].repeat_interleave(n, dim=0) for name in ("input_ids", "attention_mask")},
             custom_generate=decode,
@@ -110,6 +111,19 @@ _ONE_SEQUENCE = {
     "max_length": None,
     "stop_strings": None,
 }
+
+
+@contextlib.contextmanager
+def _without_dropout(model: Any) -> Iterator[None]:
+    """A model in the middle of training goes back to it afterwards."""
+    training = [module for module in model.modules() if module.training]
+    try:
+        for module in training:
+            module.training = False
+        yield
+    finally:
+        for module in training:
+            module.training = True
 
 
 def load_model(name: str | os.PathLike[str]) -> Any:

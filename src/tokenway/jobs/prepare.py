@@ -6,10 +6,9 @@ import contextlib
 import errno
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
-from tokenway.core.errors import DataError, brief, check_choice, check_int, strict_options
+from tokenway.core.errors import DataError, brief, check_choice, check_int, check_path, strict_options
 from tokenway.core.overflow import RULES
 from tokenway.jobs.preparing.encoders import ChatOptions
 from tokenway.jobs.preparing.preparation import Preparation, Request
@@ -107,7 +106,7 @@ def prepare(
         overflow=overflow,
         on_error=on_error,
     )
-    folder = Path(out).expanduser()
+    folder = check_path("out", out)
     preparation = Preparation(inputs, folder, request, is_fast=fast, shows_progress=progress)
     loaded = Tokenizer.load(tokenizer, chat_template, eos_token=eos_token)
     if ray is None:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tokenway.batching.collate import collate
-from tokenway.core.batch import Batch
+from tokenway.core.batch import Batch, without_padding
 from tokenway.core.errors import DataError, RowError, brief, check_choice, check_int, import_extra, strict_options
 from tokenway.core.ragged import Array, Ragged
 from tokenway.text.chat import ChatSplitter
@@ -38,8 +38,9 @@ def encode_prompts(
     """int64 `[B, L]` `input_ids`, `attention_mask` and `position_ids`, with each prompt's length in `.lengths`.
 
     Args:
-        prompts: a string, a conversation or a sequence of ids (a list, array or tensor); or a list of those. A
-            conversation goes through the chat template, and ends in the header of the assistant's turn.
+        prompts: a string, a conversation or a sequence of ids (a list, array or tensor); a list of those; or a
+            padded batch with its mask. A conversation goes through the chat template,
+            and ends in the header of the assistant's turn.
         chat: treat each string as a user's message.
         tools, template_options: for the chat template.
         rendered: the strings come from a template, so the special tokens spelt in them are those tokens, and no more
@@ -57,7 +58,10 @@ def encode_prompts(
 
     def encode() -> Batch:
         tokenizer = Tokenizer.load(tok)
-        listed = [[{"role": "user", "content": p}] if chat and isinstance(p, str) else p for p in _listed(prompts)]
+        listed = [
+            [{"role": "user", "content": p}] if chat and isinstance(p, str) else p
+            for p in _listed(without_padding(prompts), tokenizer.pad_id)
+        ]
         rows = _encode(listed, tokenizer, tools, template_options or {}, rendered, add_special_tokens)
         rows = _with_bos(rows, tokenizer) if add_bos else rows
         return _pad(rows, tokenizer.pad_id, padding_side, pad_to_multiple_of, max_new_tokens, max_length)
@@ -66,14 +70,21 @@ def encode_prompts(
     return batch.tensors() if return_tensors == "pt" else batch
 
 
-def _listed(prompts: Any) -> list[Any]:
+def _listed(prompts: Any, pad_id: int) -> list[Any]:
     if isinstance(prompts, str):
         return [prompts]
     if isinstance(prompts, Mapping | bytes) or not isinstance(prompts, Iterable) or getattr(prompts, "ndim", 1) == 0:
         raise DataError(
             f"prompts is {brief(prompts)}", "Give a string, a list of messages or of ids, or a list of those."
         )
-    listed = prompts.tolist() if getattr(prompts, "ndim", 0) == 1 else list(prompts)  # type: ignore[attr-defined]
+    array: Any = prompts
+    if getattr(array, "ndim", 0) == 2 and array.shape[1] > 2:
+        for edge in (array[:, :2], array[:, -2:]):
+            if (is_padded := (edge == pad_id).all(1)).any() and not is_padded.all():
+                raise DataError(
+                    "these ids look padded", "Give the whole batch, with its attention_mask; or lists of ids."
+                )
+    listed = array.tolist() if getattr(prompts, "ndim", 0) == 1 else list(prompts)
     if not listed:
         raise DataError("there is no prompt", "Give at least one.")
     return [listed] if isinstance(listed[0], Mapping | numbers.Number) else listed

@@ -13,7 +13,7 @@ import orjson
 from tokenway.core.batch import IGNORE
 from tokenway.core.errors import DataError, check_choice, check_int, strict_options
 from tokenway.core.ragged import Array, Ragged
-from tokenway.jobs.drafts import draft_folder
+from tokenway.jobs.drafts import check_replaceable, draft_folder
 from tokenway.jobs.fixed import metrics
 from tokenway.jobs.fixed.manifest import LABELS, MANIFEST, MAX_CLASSES, ExportManifest
 from tokenway.jobs.fixed.outputs import find_outputs, read_logits
@@ -70,6 +70,7 @@ def score(
         report |= _measure(manifest.kind, labels, predicted, names, positive)
     if predictions is not None:
         path = Path(predictions).expanduser()
+        check_replaceable(path, b'"prediction":', "a file of predictions")
         with draft_folder(path.parent, path.name) as draft:
             write_file(draft / path.name, _lines(rows, predicted, labels, manifest, names))
             (draft / path.name).replace(path)

@@ -44,7 +44,7 @@ _LOWEST_COUNTS = {
 }
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class SamplingParams:
     """How one row's next token is chosen. Every control is off by default; docs/sampling.md defines each.
 
@@ -63,6 +63,7 @@ class SamplingParams:
     min_new_tokens: int = 0
     stop_token_ids: Sequence[int] = ()
     logit_bias: Mapping[int, float] | None = dataclasses.field(default=None, hash=False)
+    _: dataclasses.KW_ONLY
     allowed_token_ids: Sequence[int] | None = None
     bad_words_ids: Sequence[Sequence[int]] = ()
     no_repeat_ngram_size: int = 0

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from tokenway.core.batch import without_padding
 from tokenway.core.errors import DataError, brief, check_int, check_options, strict_options
 from tokenway.core.ragged import Array
 from tokenway.sampling.arrays import checked_bitmask, checked_logits, like, namespace, on_host, refuse_capture
@@ -55,7 +56,7 @@ class Sampler:
         self._rows = Rows([], np.zeros(0, ROW), [], [], -1)
         self._counts: list[Array | None] = []
         self._size = self._joined = self._room = 0
-        self._join(params, prompt_ids, None, seed)
+        self._join(params, without_padding(prompt_ids), None, seed)
 
     def __len__(self) -> int:
         return len(self._rows.table)

@@ -78,7 +78,7 @@ def _expand(name: object, out: Path) -> list[Path]:
         files = [file for file in files if file.stem.upper() not in ("README", "LICENSE", "LICENCE")]
     if not files:
         cause = "this folder holds no file" if path.is_dir() else "there is no such file"
-        raise DataError(cause, "Check the path.", str(name))
+        raise DataError(cause, 'Check the path. To give a text itself, write {"text": ...}.', str(name))
     return files
 
 

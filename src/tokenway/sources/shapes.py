@@ -137,6 +137,8 @@ def recognise(record: Mapping[Any, Any], options: ReadOptions) -> Shape:
     if not task and roles.keys() & {"prompt", "question", "instruction"}:
         remedy = "Name its field with --field answer=NAME (NAME.INNER for one inside), or use --task prompts."
         raise DataError(f"the record has a prompt but no answer; {found}", remedy)
+    if "input_ids" in record:
+        raise DataError("the record is tokenized already", "Give such records straight to Loader, pack or collate.")
     wanted = " or ".join(pattern for name, pattern in (*_SHAPES, *_ONLY_ON_REQUEST) if name == task)
     if task:
         raise DataError(f"{task} needs the fields: {wanted}; {found}", "Say what a field is with --field ROLE=NAME.")

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from tokenway.core.errors import DataError, strict_options
+from tokenway.core.errors import DataError, brief, check_path, strict_options
 from tokenway.core.ragged import Array
-from tokenway.core.rows import Spans
+from tokenway.core.rows import Row, Spans
 from tokenway.core.schema import Schema
 from tokenway.store.indexed import damaged
 from tokenway.store.manifest import Manifest
@@ -77,7 +77,9 @@ class Store(abc.ABC):
 
         options: dict[str, Any] = {"split": split, "combine": combine, "dtype": dtype, "separator": separator}
         options |= {"follow_links": follow_links}
-        store = open_store(Request(Path(path).expanduser().absolute(), **options))
+        store = open_store(
+            Request(check_path("the store", path, "Give a store or its path, not a view of one.").absolute(), **options)
+        )
         store.options = options
         return store
 
@@ -141,7 +143,7 @@ class Store(abc.ABC):
     def __getitem__(self, index: int) -> dict[str, Array]:
         stored = self.stored(index)
         try:
-            return {name: field.value(stored[name]) for name, field in self.schema.fields.items()}
+            return Row.of({name: field.value(stored[name]) for name, field in self.schema.fields.items()}, self.schema)
         except ValueError:
             raise damaged(self.path, f"row {index} has the wrong shape") from None
 
@@ -169,6 +171,10 @@ class Store(abc.ABC):
         return fields
 
     def _position(self, index: int) -> int:
+        if not hasattr(index, "__index__"):
+            raise DataError(
+                f"the row is {brief(index)}", "Give one row's number; for several, use subset(store, rows)."
+            )
         position = operator.index(index)
         if not -len(self) <= position < len(self):
             raise IndexError(f"row {index} is outside the store's {len(self)} rows")

@@ -102,7 +102,7 @@ class Tokenizer:
 
     def decode(self, ids: Any, *, skip_special_tokens: bool = False) -> str:
         """The text of a 1-D list, array or tensor of ids."""
-        numbers = Ragged.from_ids([ids], "ids").values
+        numbers = Ragged.from_ids([[ids] if isinstance(ids, int | np.integer) else ids], "ids").values
         outside = numbers[(numbers < 0) | (numbers >= self.vocab_size)]
         if outside.size:
             remedy = "Use the tokenizer that made these ids; from labels, leave out -100 first."

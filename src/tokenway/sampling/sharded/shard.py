@@ -6,11 +6,9 @@ from typing import Any
 
 from tokenway.core.errors import DataError, check_int, import_extra, strict_options
 from tokenway.sampling import reference
-from tokenway.sampling.arrays import MAX_VOCABULARY, is_tensor
+from tokenway.sampling.arrays import MAX_VOCABULARY, is_tensor, namespace
 from tokenway.sampling.row_arrays import RowArrays, arrays_of
 from tokenway.sampling.rows import Rows
-
-torch = import_extra("torch", "torch", "VocabShard")
 
 
 class VocabShard:
@@ -32,7 +30,7 @@ class VocabShard:
 
     @strict_options
     def __init__(self, width: int, *, vocab_size: int | None = None, group: Any = None) -> None:
-        distributed = torch.distributed
+        distributed = import_extra("torch", "torch", "VocabShard").distributed
         if not distributed.is_available() or not distributed.is_initialized():
             raise DataError("there is no process group", "Call torch.distributed.init_process_group first.")
         if (rank := distributed.get_rank(group)) < 0:
@@ -64,14 +62,14 @@ class VocabShard:
 
     def sum(self, values: Any) -> Any:
         """Over the ranks, in place."""
-        torch.distributed.all_reduce(values, group=self._group)
+        namespace(values).distributed.all_reduce(values, group=self._group)
         return values
 
     def gather(self, values: Any) -> Any:
         """Every rank's `[B, n]`, as `[B, ranks, n]`."""
         parts = [values.new_empty(values.shape) for _ in range(self._ranks)]
-        torch.distributed.all_gather(parts, values.contiguous(), self._group)
-        return torch.stack(parts, 1)
+        namespace(values).distributed.all_gather(parts, values.contiguous(), self._group)
+        return namespace(values).stack(parts, 1)
 
     def __deepcopy__(self, memo: Any) -> VocabShard:
         return self  # It never changes, and a process group can't be copied.
