@@ -64,7 +64,7 @@ def test_streamed_text_equals_decode_and_holds_no_half_character(name):
         tok.encode("Hello , it's 東京の鬱 😀👍🏽 naïve\n\n  tokenization.").tolist()
         + list(tok.exact.special_ids.values())[:2]
     )
-    assert "".join(stream(tok, ids)) == tok.decode(ids)
+    assert "".join(stream(tok, ids)) == tok.decode(ids) == original(tok).decode(ids, False)
     assert "\ufffd" not in "".join(stream(tok, ids))
     assert "".join(stream(tok, ids, skip_special_tokens=True)) == tok.decode(ids, skip_special_tokens=True)
     assert tok.decode(ids[:2]) + "".join(stream(tok, ids[2:], prompt_ids=ids[:2])) == tok.decode(ids)
@@ -74,7 +74,7 @@ def test_any_ids_stream_as_they_decode(gpt2):
     rng = random.Random(0)
     for _ in range(300):
         ids = [rng.randrange(rng.choice([256, gpt2.vocab_size])) for _ in range(12)]
-        assert "".join(stream(gpt2, [*ids, 60_000])) == gpt2.decode(ids)
+        assert "".join(stream(gpt2, [*ids, 60_000])) == gpt2.decode(ids) == original(gpt2).decode(ids, False)
 
 
 def test_a_stop_string_is_never_partly_given(gpt2):

@@ -101,7 +101,7 @@ def _encode(
             if isinstance(prompt, str):
                 texts[rendered][index] = prompt
             elif isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
-                chats = chats or ChatSplitter(tokenizer, options)
+                chats = chats or ChatSplitter.kept(tokenizer, options)
                 texts[True][index] = chats.render_prompt(prompt, tools)
             else:
                 rows[index] = _checked_ids(prompt, tokenizer)
@@ -110,6 +110,8 @@ def _encode(
     if chats is None and (tools or options):
         raise DataError("tools or template_options are given, but no prompt is a conversation", "Give chat=True.")
     for is_rendered, by_index in texts.items():
+        if not by_index:
+            continue
         try:
             encoded = tokenizer.encode_batch(by_index.values(), wraps and not is_rendered, rendered=is_rendered)
         except RowError as error:
@@ -152,7 +154,7 @@ def _pad(rows: list[Array], pad_id: int, side: str, multiple: int, new_tokens: i
     del batch["labels"]
     batch["position_ids"] = (batch["attention_mask"].cumsum(axis=1) - 1) * batch["attention_mask"]
     columns = (extra, room) if side == "left" else (0, extra + room)
-    for name, values in batch.items():
+    for name, values in batch.items() if any(columns) else ():
         batch[name] = np.pad(values, ((0, 0), columns), constant_values=pad_id if name == "input_ids" else 0)
     batch.num_items = 0
     return batch

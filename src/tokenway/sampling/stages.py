@@ -57,6 +57,8 @@ class FusedCall:
         params = self._params(len(scores))
         if (counts := _dense_counts(settings)) is not None:
             return _subtract(scores, counts, params)
+        if settings.keys() == {"temperature"} and all(temperatures := [row.temperature for row in params]):
+            return cast(scores, "float32") / like(scores, np.array(temperatures, np.float32)[:, None])  # One pass.
         history = self._history(input_ids, params)
         if "do_sample" not in settings:
             processed = process_logits(scores, params, **history)
@@ -92,6 +94,11 @@ class FusedCall:
                 ", or step: else every draw has one noise." if counts_steps else "."
             )
             raise DataError("input_ids is None", remedy)
+        split = settings.get("prompt_length", 0)
+        is_plain = settings["attention_mask"] is None and settings["pad_id"] is None and type(split) is int
+        if is_plain and getattr(input_ids, "ndim", 0) == 2:
+            array = on_host(input_ids)
+            return {"prompt_ids": array[:, :split] if split else None, "output_ids": array[:, split:]}
         ids = Ragged.from_ids(input_ids, "input_ids")
         rows = np.repeat(np.arange(len(ids)), ids.lengths)
         columns = ids.columns
@@ -134,7 +141,8 @@ def _stands_alone(settings: Mapping[str, Any]) -> bool:
 
 
 def _has_filter_value(settings: Mapping[str, Any]) -> bool:
-    return "filter_value" in settings and bool((on_host(settings["filter_value"]) != -math.inf).any())
+    fill = settings.get("filter_value", -math.inf)
+    return fill != -math.inf if type(fill) is float else bool((on_host(fill) != -math.inf).any())
 
 
 def _stop_ids(ids: Any, count: int) -> list[tuple[int, ...]]:
@@ -155,7 +163,7 @@ def _are_equal(a: Any, b: Any) -> bool:
 
 
 def _per_row(name: str, value: Any, count: int) -> list[Any]:
-    values = on_host(value).ravel().tolist()
+    values = [value] if type(value) in (int, float, bool) else on_host(value).ravel().tolist()
     if len(values) not in (1, count):
         raise DataError(f"{name} is {brief(value)}, for {count} rows", "Give one value for all, or one for each row.")
     return values * count if len(values) == 1 else values

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -9,6 +10,7 @@ from tokenway.core.errors import DataError, brief
 from tokenway.sources.cells import as_number, as_text, parsed
 from tokenway.sources.labels import clean_label
 
+_clean_tag = functools.lru_cache(maxsize=4096)(clean_label)
 _SPAN_FORMS = 'Write [start, end, type] or {"start": ..., "end": ..., "label": ...}, with the end excluded.'
 
 
@@ -16,8 +18,9 @@ def read_tags(words: Any, tags: Any) -> tuple[list[str], list[Any]]:
     words, tags = parsed(words, "list of words"), parsed(tags, "list of tags")
     if not isinstance(words, list) or not isinstance(tags, list) or not words or len(words) != len(tags):
         raise DataError(f"the words are {brief(words)} and the tags {brief(tags)}", "Give two lists of one length.")
-    cleaned = {str(tag): clean_label(tag) for tag in dict(zip(map(str, tags), tags, strict=True)).values()}
-    return [as_text(word, "word") for word in words], [cleaned[str(tag)] for tag in tags]
+    if {*map(type, words)} != {str}:
+        words = [as_text(word, "word") for word in words]
+    return words, list(map(_clean_tag if {*map(type, tags)} <= {str, int} else clean_label, tags))
 
 
 def read_spans(text: str, spans: Any) -> list[tuple[Any, int, int]]:

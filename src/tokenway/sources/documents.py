@@ -24,7 +24,7 @@ def read_conll(lines: Iterable[str], name: str, options: ReadOptions) -> Iterato
     """A word is in a line's first column and its tag in the last, unless `header` names the columns."""
     width = len(options.header)
     for number, run in _paragraphs(lines, name, " \t\n"):
-        rows = [(n, _cells(line)) for n, line in enumerate(run, number) if not _COMMENT.fullmatch(line.rstrip("\n"))]
+        rows = [(n, _cells(line)) for n, line in enumerate(run, number) if line[0] not in "#-" or not _is_comment(line)]
         if not rows:
             continue
         width = width or max(len(rows[0][1]), 2)
@@ -39,7 +39,14 @@ def read_conll(lines: Iterable[str], name: str, options: ReadOptions) -> Iterato
 
 def _cells(line: str) -> list[str]:
     """Only tabs and plain spaces part them: any other space can be a word."""
-    return [cell.strip(" ") for cell in re.split("\t+" if "\t" in line.strip("\t\n") else " +", line.strip(" \t\n"))]
+    line = line.strip(" \t\n")
+    if " " not in line and "\t\t" not in line:
+        return line.split("\t")
+    return [cell.strip(" ") for cell in line.split("\t" if "\t" in line else " ") if cell]
+
+
+def _is_comment(line: str) -> bool:
+    return bool(_COMMENT.fullmatch(line.rstrip("\n")))
 
 
 def _paragraphs(lines: Iterable[str], name: str, blanks: str | None) -> Iterator[tuple[int, list[str]]]:

@@ -18,6 +18,7 @@ from tokenway.text.tokenizer import Tokenizer
 from tokenway.text.traits import Traits
 from tokenway.text.turns import HAS_REASONING, Pieces, split_by_prefixes
 
+_MOST_KEPT = 16
 _RESERVED_VARIABLES = {"messages", "tools", "add_generation_prompt", HAS_REASONING}
 
 
@@ -40,12 +41,9 @@ def encode_chat(
         **template_options: the template's own variables, such as `enable_thinking`.
     """
     tokenizer = Tokenizer.load(tok)
-    settings = repr((template_options, train_on, history))
-    if (cached := tokenizer.last_chat_encoder) is None or cached[0] != settings:  # Learning a template takes a while.
-        chats = ChatSplitter(tokenizer, template_options, train_on, history)
-        cached = tokenizer.last_chat_encoder = (settings, chats, PieceEncoder(tokenizer))
+    splitter = ChatSplitter.kept(tokenizer, template_options, train_on, history)
     try:
-        ids, labels = cached[2].encode(cached[1].split(messages, tools))
+        ids, labels = splitter.pieces.encode(splitter.split(messages, tools))
     except RowError as error:
         raise error.error from None
     return [{"input_ids": ids[i].astype(np.int64), "labels": labels[i].astype(np.int64)} for i in range(len(ids))]
@@ -87,7 +85,16 @@ class ChatSplitter:
         if date is not None:
             options["strftime_now"] = datetime.fromisoformat(date).strftime
         self.traits = Traits(tokenizer, options)
-        self._one_pass = OnePass(self.traits)
+        self._one_pass, self.pieces = OnePass(self.traits), PieceEncoder(tokenizer)
+
+    @classmethod
+    def kept(cls, tokenizer: Tokenizer, *options: Any) -> ChatSplitter:
+        """One from an earlier call with these options, if there was one."""
+        if (splitter := tokenizer.chat_splitters.get(key := repr(options))) is None:
+            if len(tokenizer.chat_splitters) >= _MOST_KEPT:
+                tokenizer.chat_splitters.clear()
+            splitter = tokenizer.chat_splitters[key] = cls(tokenizer, *options)
+        return splitter
 
     def render_prompt(self, messages: Any, tools: Any = None) -> str:
         """The serving prompt, to be encoded with `rendered=True`."""

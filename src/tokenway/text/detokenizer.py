@@ -3,21 +3,14 @@
 from __future__ import annotations
 
 import codecs
-import itertools
 import re
 from collections.abc import Sequence
 from typing import Any
 
 from tokenway.core.errors import DataError, brief, check_int, strict_options
-from tokenway.text.definition import stages
 from tokenway.text.tokenizer import Tokenizer
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
-
-# A byte-level vocabulary spells a visible Latin-1 byte as itself, and the others as the characters from U+0100 on.
-_VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_HIDDEN = sorted(set(range(256)) - set(_VISIBLE))
-_BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | dict(zip(map(chr, itertools.count(256)), _HIDDEN, strict=False))
 
 
 class Detokenizer:
@@ -39,8 +32,9 @@ class Detokenizer:
         tokenizer = Tokenizer.load(tok)
         self._backend = tokenizer.exact.backend
         self._skipped = set(tokenizer.exact.special_ids.values()) if skip_special_tokens else set()
-        decoders = {step.get("type") for step in stages(tokenizer.definition.pipeline.get("decoder"))}
-        self._is_byte_level, self._has_byte_tokens = "ByteLevel" in decoders, "ByteFallback" in decoders
+        self._token_bytes, self._has_byte_tokens = tokenizer.token_bytes, "ByteFallback" in tokenizer.decoders
+        self._known = {} if self._token_bytes is None or skip_special_tokens else self._token_bytes.whole_texts
+        self._is_inside_character = False
         self._stops = checked_stops(stop)
         self._characters = codecs.getincrementaldecoder("utf-8")("replace")
         self._previous = [int(token) for token in prompt_ids[-1:]]
@@ -49,8 +43,11 @@ class Detokenizer:
 
     def add(self, token: int) -> str:
         """The text that this token settles; often empty. An id that pads the vocabulary has none."""
-        token = check_int("token", token, 0, 2**31 - 1)
-        return "" if token in self._skipped else self._release(self._characters.decode(self._bytes_of(token)))
+        if self._is_inside_character or (text := self._known.get(token)) is None:
+            token = check_int("token", token, 0, 2**31 - 1)
+            text = "" if token in self._skipped else self._characters.decode(self._bytes_of(token))
+            self._is_inside_character = bool(self._characters.getstate()[0])
+        return self._release(text) if self._stops else text
 
     def finish(self) -> str:
         """What was held back, once no token follows. A character left unfinished becomes U+FFFD, as in `decode`."""
@@ -59,11 +56,10 @@ class Detokenizer:
         return text
 
     def _bytes_of(self, token: int) -> bytes:
-        spelling = self._backend.id_to_token(token)
-        if spelling is None:
+        if self._token_bytes is not None:
+            return self._token_bytes[token]
+        if (spelling := self._backend.id_to_token(token)) is None:
             return b""
-        if self._is_byte_level:
-            return bytes(map(_BYTE_OF.__getitem__, spelling)) if _BYTE_OF.keys() >= set(spelling) else spelling.encode()
         previous, self._previous = self._previous, [token]
         byte = self._has_byte_tokens and _BYTE_TOKEN.fullmatch(spelling)
         if byte and (previous or byte[1] >= "80"):

@@ -31,6 +31,8 @@ class ExactEngine:
             if token["special"]
         }
         self.spelling = any_of(list(self.special_ids))
+        model = pipeline["model"]
+        self.unknown_id: int | None = model.get("unk_id", self.special_ids.get(model.get("unk_token")))
         self._opener = os.path.commonprefix(list(self.special_ids))[:1]
         # Random, so that no text can hold it; letters and digits, so that templates and normalizers leave it alone.
         self.secret = f"q{os.urandom(12).hex()}"
@@ -54,8 +56,10 @@ class ExactEngine:
             again = [index for index, text in enumerate(texts) if self.secret in text]
             changed = [self.restore(self.spelling.sub(lambda s: self._aliases[s[0]], texts[i])) for i in again]
         else:
-            special = np.flatnonzero(np.isin(ids.values, list(self.special_ids.values())))
-            again = np.unique(ids.rows_of(special)).tolist()
+            # The unknown token is common, and only rarely because it was spelt.
+            others = [number for number in self.special_ids.values() if number != self.unknown_id]
+            spelt = (index for index, text in enumerate(texts) if self._opener in text and self.spelling.search(text))
+            again = sorted({*ids.rows_of(np.flatnonzero(np.isin(ids.values, others))).tolist(), *spelt})
             changed = [texts[index] for index in again]
         return ids.replace(np.array(again), _encode(self._aliased, changed)) if again else ids
 

@@ -35,10 +35,12 @@ def encode_words(tokenizer: Tokenizer, sentences: Sequence[Sequence[str]], tags:
     steps = stages(tokenizer.definition.pipeline.get("pre_tokenizer"))
     space = " " * any(step.get("type") == "ByteLevel" for step in steps)
     words = Ragged.from_lengths(tags, [len(sentence) for sentence in sentences])
+    distinct: dict[str, int] = {}
+    places = np.array([distinct.setdefault(word, len(distinct)) for word in itertools.chain.from_iterable(sentences)])
     try:
-        ids = tokenizer.encode_batch((space + word for word in itertools.chain.from_iterable(sentences)), False)
+        ids = tokenizer.encode_batch((space + word for word in distinct), False).take(places)
     except RowError as error:
-        raise RowError(int(words.rows_of(error.index)), error.error) from None
+        raise RowError(int(words.rows_of(np.argmax(places == error.index))), error.error) from None
     vanished = np.flatnonzero(ids.lengths == 0)
     if vanished.size:  # Such as a control character. Its tag needs a token, or later tags would shift.
         if tokenizer.unknown_id is None:

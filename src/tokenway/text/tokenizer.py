@@ -13,7 +13,8 @@ import xxhash
 
 from tokenway.core.errors import DataError, RowError, brief, strict_options
 from tokenway.core.ragged import Array, Ragged
-from tokenway.text.definition import read_definition
+from tokenway.text.byte_level import TokenBytes
+from tokenway.text.definition import read_definition, stages
 from tokenway.text.exact_engine import ExactEngine
 from tokenway.text.fast_engine import FastEngine
 from tokenway.text.files import Files, find_files, with_eos_token
@@ -43,8 +44,8 @@ class Tokenizer:
         last = max(model["vocab"].values(), default=0) if isinstance(model["vocab"], dict) else len(model["vocab"]) - 1
         self.vocab_size: int = 1 + max([last, *(self.exact.backend.token_to_id(token["content"]) for token in added)])
         self.bos_id, self.eos_id, pad_id = map(self._named_id, ("bos_token", "eos_token", "pad_token"))
-        self.unknown_id: int | None = model.get("unk_id", self.exact.special_ids.get(model.get("unk_token")))
-        self.last_chat_encoder: tuple[str, Any, Any] | None = None
+        self.unknown_id = self.exact.unknown_id
+        self.chat_splitters: dict[str, Any] = {}  # The last few used, since learning a template takes a while.
         self.pad_id = next(number for number in (pad_id, self.eos_id, 0) if number is not None)
 
     @classmethod
@@ -107,7 +108,18 @@ class Tokenizer:
         if outside.size:
             remedy = "Use the tokenizer that made these ids; from labels, leave out -100 first."
             raise DataError(f"id {outside[0]} is outside the vocabulary of {self.vocab_size}", remedy)
-        return self.exact.backend.decode(numbers.tolist(), skip_special_tokens=skip_special_tokens)
+        if self.token_bytes is None or skip_special_tokens:
+            return self.exact.backend.decode(numbers.tolist(), skip_special_tokens=skip_special_tokens)
+        return b"".join(map(self.token_bytes.__getitem__, numbers.tolist())).decode(errors="replace")
+
+    @functools.cached_property
+    def decoders(self) -> list[str]:
+        return [step.get("type", "") for step in stages(self.definition.pipeline.get("decoder"))]
+
+    @functools.cached_property
+    def token_bytes(self) -> TokenBytes | None:
+        """None unless the vocabulary is byte-level."""
+        return TokenBytes(self.exact.backend) if self.decoders == ["ByteLevel"] else None
 
     @functools.cached_property
     def engine(self) -> FastEngine | ExactEngine:
@@ -160,7 +172,7 @@ class Tokenizer:
     def without_fast_engine(self) -> Tokenizer:
         """A twin that sends every text to `tokenizers`, to check this one against."""
         twin = object.__new__(Tokenizer)
-        vars(twin).update(vars(self), engine=self.exact, last_chat_encoder=None)
+        vars(twin).update(vars(self), engine=self.exact)
         return twin
 
     def _named_id(self, role: str) -> int | None:
