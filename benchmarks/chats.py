@@ -60,7 +60,10 @@ def main():
         peer = transformers.AutoTokenizer.from_pretrained(name)
         peer.add_special_tokens({"additional_special_tokens": ["<|im_start|>", "<|im_end|>"]})
         own = name if name == inputs.SMOLLM else tw.Tokenizer.load(peer, TEMPLATES / "smollm2.jinja")
-        ours, theirs = in_turn([lambda t=own: prepare(path, t), lambda t=peer: with_datasets(dataset, t)], 1)
+        ours, theirs = in_turn(
+            [lambda t=own: prepare(path, t), lambda t=peer: with_datasets(dataset, t)],
+            3 if name == inputs.SMOLLM else 1,
+        )
         row(label, ours, theirs, theirs / ours)
 
     row = table("encode_chat, by the number of turns", "Turns", "ms", "µs a turn")

@@ -44,6 +44,7 @@ def sampler(params, size):
         _call("chain_add", chain, stage)
     candidates, apply = np.empty(size, _CANDIDATE), library().llama_sampler_apply
     address = candidates.ctypes.data
+    _fill(candidates, np.zeros(size, np.float32))  # Compiles it, outside the timing.
 
     def sample(logits):
         tokens = []

@@ -20,7 +20,7 @@ from benchmarks.timing import command, seconds, table
 from tokenway.core.ragged import Ragged
 from tokenway.core.schema import Field, Schema
 from tokenway.store.indexed import ColumnWriter
-from tokenway.store.manifest import Manifest, Stretch
+from tokenway.store.manifest import COUNTS, Manifest, Stretch
 from tokenway.store.writer import ShardWriter, staging
 
 WINDOW = 4096
@@ -67,7 +67,8 @@ def write_store(folder, shards):
             written.append(writer.close())
             written[-1].stretches.append(Stretch(0, len(ids), 0))
         name, files = stage.write_tokenizer({"tokenizer.json": b"{}"})
-        counts = {"rows": sum(shard.rows for shard in written), "tokens": sum(shard.tokens for shard in written)}
+        counts = dict.fromkeys(COUNTS, 0)
+        counts |= {"rows": sum(shard.rows for shard in written), "tokens": sum(shard.tokens for shard in written)}
         sources = [{"name": "made up", "format": "records", "size": 0}]
         stage.publish(Manifest(schema, counts, {}, {"name": "none", "folder": name}, files, sources, written))
     return tw.Store.open(folder)

@@ -63,17 +63,16 @@ def main():
     penalized = plain.replace(repetition_penalty=1.1, frequency_penalty=0.1, presence_penalty=0.1)
     for batch_size in (1, 64):
         cases = ((plain, 4096), (penalized, 4096), (penalized, 65_536))
-        before, after, long = (_step_time(params, text[:n], batches_of(logits, batch_size)) for params, n in cases)
+        batches = batches_of(logits, batch_size)
+        turns = [[_step_time(params, text[:length], batches, seed) for params, length in cases] for seed in range(30)]
+        before, after, long = map(statistics.median, zip(*turns, strict=True))
         row(batch_size, before, after, f"{after / before - 1:.0%}", long)
 
 
-def _step_time(params, history, batches):
+def _step_time(params, history, batches, seed):
     """Each row gets other logits at each step, as in decoding: the same ones would soon be penalized flat."""
     rolled = [np.roll(batches[0], shift, axis=0) for shift in range(4)] if len(batches) == 1 else batches
-    times = []
-    for seed in range(20):
-        sampler = tw.Sampler(params, [])
-        for row in range(len(rolled[0])):
-            sampler.add(params, history[:100], seed=1000 * seed + row, output_ids=history[100:])
-        times.append(seconds(lambda s=sampler: [s.step(batch) for batch in rolled], 0) / len(rolled))
-    return 1e3 * statistics.median(times)
+    sampler = tw.Sampler(params, [])
+    for row in range(len(rolled[0])):
+        sampler.add(params, history[:100], seed=1000 * seed + row, output_ids=history[100:])
+    return 1e3 * seconds(lambda: [sampler.step(batch) for batch in rolled], 0) / len(rolled)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import gc
 import itertools
 import multiprocessing
 import multiprocessing.connection
@@ -66,6 +67,8 @@ def map_in_order(work: Callable[[Item], Result], items: Iterable[Item], workers:
 def _start_worker(work: Callable[[Any], Any], stop: Any) -> None:
     global _work
     _work = work
+    gc.freeze()  # Collecting would go through, and so copy, all that was inherited.
+    gc.set_threshold(100_000)  # Records are many objects, with no cycles.
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # The workers fill the cores already.
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent handles Ctrl-C.
     threading.Thread(target=_exit_on_stop, args=(stop,), daemon=True).start()

@@ -246,10 +246,10 @@ class Sampler:
         self._allocate_counts(0)
 
     def _allocate_counts(self, first_row: int) -> None:
-        for row in range(first_row, len(self)):
-            if self._rows.params[row].packed.penalizes:
-                counts = self._counts[row] = np.empty(counts_bytes(self._size), np.uint8)
-                self._rows.table["counts"][row] = counts.ctypes.data
+        """In one piece, since a large array gets large pages, and the counts are read here and there."""
+        rows = [row for row in range(first_row, len(self)) if self._rows.params[row].packed.penalizes]
+        for row, counts in zip(rows, np.empty((len(rows), counts_bytes(self._size)), np.uint8), strict=True):
+            self._counts[row], self._rows.table["counts"][row] = counts, counts.ctypes.data
 
     def _append(self, tokens: Array) -> Array:
         if not self._room:

@@ -13,8 +13,8 @@ from tokenway.sampling.cpu.mass import (
     ROUND_DOWN,
     exponential,
     gaps_of,
+    mass_below,
     measure,
-    most_mass_below,
     value_at_gap,
 )
 from tokenway.sampling.cpu.race import race
@@ -54,10 +54,12 @@ def draw_common(state: Any, best: int) -> int:
         gap = np.float64((floor - state.top) * state.inverse_temperature)
         while True:
             mass, ahead = measure(state, top_k, floor, winner + 1)
-            least_mass = max(least_mass, mass)
+            if ahead < share * ROUND_DOWN * max(least_mass, mass):
+                return winner
+            least, most = mass_below(state, floor, top_k)
+            least_mass, most_mass = max(least_mass, mass + least), min(most_mass, mass + most)
             if ahead < share * ROUND_DOWN * least_mass:
                 return winner
-            most_mass = min(most_mass, mass + most_mass_below(state, floor, top_k))
             if ahead >= share * ROUND_DOWN * most_mass or gap <= NEGLIGIBLE_GAP:
                 break
             gap -= _GAP_STEP

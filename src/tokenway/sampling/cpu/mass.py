@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tokenway.core.jit import pointer, subroutine
-from tokenway.sampling.cpu.blocks import next_block, open_block
+from tokenway.sampling.cpu.blocks import counted_blocks, next_block, open_block
 from tokenway.sampling.cpu.lanes import WIDTH, load, total, view, where
 from tokenway.sampling.cpu.ranks import EVERY_TOKEN, LOWEST, reaches, value_of
 
@@ -58,10 +58,18 @@ def measure(state: Any, cut: int, floor: Any, higher_cut: int) -> tuple[float, f
 
 
 @subroutine
-def most_mass_below(state: Any, floor: Any, cut: int) -> float:
-    """The most mass that `cut` can keep in the blocks that don't reach `floor`, from their bounds alone."""
-    mass = 0.0
+def mass_below(state: Any, floor: Any, cut: int) -> tuple[float, float]:
+    """The least and the most mass that `cut` keeps in the blocks that don't reach `floor`, from their bounds alone.
+
+    A block that no edit touches has a token at its bound.
+    """
+    least = most = 0.0
     for group in range(state.groups):
         bounds = load(pointer(state.bounds, np.float32), group)
-        mass += total(where((bounds < floor) & (bounds >= value_of(cut)), exponential(gaps_of(state, bounds)), 0.0))
-    return WIDTH * mass
+        masses = where((bounds < floor) & (bounds >= value_of(cut)), exponential(gaps_of(state, bounds)), 0.0)
+        touched = load(pointer(state.is_open, np.uint8), group)
+        if state.counts:
+            touched = touched | load(pointer(counted_blocks(state), np.uint8), group)
+        is_exact = (touched == 0) & (load(pointer(state.allowed, np.int64), group) == -1) & (bounds > value_of(cut))
+        least, most = least + total(where(is_exact, masses, 0.0)), most + total(masses)
+    return least, WIDTH * most

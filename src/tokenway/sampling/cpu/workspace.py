@@ -36,7 +36,8 @@ STATE = np.dtype(
 
 def counts_bytes(size: int) -> int:
     """A row's token counts: an int32 for each token, then a byte for each block that says whether it is in use."""
-    return -(-size // WIDTH) * (4 * WIDTH + 1)
+    blocks = -(-size // WIDTH)
+    return blocks * 4 * WIDTH + -(-blocks // 64) * 64
 
 
 class Workspace:
