@@ -76,8 +76,8 @@ class ShardJob:
         self._converter = Converter(recipe.reading, recipe.task)
         encoding = (recipe.task, recipe.schema, tokenizer, recipe.chats)
         self._encoder = RowEncoder(*encoding, is_plain=not is_fast)
-        has_fast_path = is_fast and (tokenizer.engine is not tokenizer.exact or recipe.chats.has_messages)
-        self._check = CrossCheck(RowEncoder(*encoding, is_plain=True)) if has_fast_path else None
+        self._tokenizer = tokenizer
+        self._check = CrossCheck(RowEncoder(*encoding, is_plain=True)) if is_fast else None
 
     def __call__(self, task: ShardTask) -> tuple[ShardResult, bool]:
         """The result, and whether it is the earlier one, which holds if the input is unchanged."""
@@ -124,7 +124,8 @@ class ShardJob:
     def _encode(self, records: Records) -> Rows:
         canonical = self._converter.convert(records)
         rows = self._encoder.encode(canonical)
-        if self._check:
+        # Each worker loads its own fast engine, here: one inherited by a fork would lose its large pages.
+        if self._check and (self._tokenizer.engine is not self._tokenizer.exact or self._recipe.chats.has_messages):
             self._check(canonical, rows)
         fields = dict(rows.fields)
         for name in self._recipe.reading.keep:
