@@ -45,6 +45,9 @@ def train(rank, world_size, store, folder, steps):
 
     if rank == 0:
         torch.save({"losses": losses} | {name: part.state_dict() for name, part in parts.items()}, checkpoint)
+    # If the wrapper outlives the group, torch can deadlock while it frees both.
+    del parallel
+    dist.barrier()
     dist.destroy_process_group()
 
 

@@ -68,7 +68,7 @@ def test_models_that_leak_are_found_and_left_as_they_were():
 
 def test_a_run_resumed_on_three_ranks_has_the_losses_of_an_unbroken_one(tmp_path):
     write_store(tmp_path, made_up("chat", 80, longest=60), schema_for("chat"))
-    output = subprocess.check_output([sys.executable, ROOT / "examples/train_resume.py", tmp_path], timeout=300)
+    output = subprocess.check_output([sys.executable, ROOT / "examples/train_resume.py", tmp_path], timeout=120)
     losses = json.loads(output.splitlines()[-1])
     assert len(losses["resumed"]) == 12 and losses["resumed"] == pytest.approx(losses["unbroken"], rel=1e-4)
     assert losses["resumed"][-1] < losses["resumed"][0]

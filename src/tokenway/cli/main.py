@@ -48,4 +48,5 @@ def main() -> None:
     except (DataError, OSError) as error:
         sys.exit(f"error: {visible(str(error))}")
     finally:
-        gc.freeze()  # Spares the collection at exit.
+        if "torch" not in sys.modules:  # Its extensions would report what is not collected as a leak.
+            gc.freeze()  # Spares the collection at exit.
