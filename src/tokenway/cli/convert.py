@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 import tokenway
-from tokenway.cli.options import OpenOptions, Overwrite, Split, listed, open_store
+from tokenway.cli.options import OpenOptions, Overwrite, Progress, Split, listed, open_store
 from tokenway.cli.terminal import plural, visible
 
 
@@ -23,7 +23,7 @@ def convert(
     tokenizer: Annotated[str | None, Option(metavar="NAME", help="The one that made the ids.")] = None,
     overwrite: Overwrite = False,
     open_options: OpenOptions = None,
-    progress: Annotated[bool, Option(help="Show a bar on a terminal.")] = True,
+    progress: Progress = True,
 ) -> None:
     """Write stores in another tool's format. No id changes, and no column is lost without --drop."""
     done = tokenway.convert(

@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Option
 
 import tokenway
-from tokenway.cli.options import OpenOptions, Split, StorePath, listed, open_store
+from tokenway.cli.options import OpenOptions, Progress, Split, StorePath, listed, open_store
 from tokenway.cli.terminal import plural, visible
 from tokenway.core.errors import DataError
 
@@ -35,7 +35,7 @@ def export(
     pad_id: Annotated[int | None, Option(help="By default the store's, or 0.")] = None,
     padding_side: Annotated[str, Option(help="right or left.")] = "right",
     open_options: OpenOptions = None,
-    progress: Annotated[bool, Option(help="Show a bar on a terminal.")] = True,
+    progress: Progress = True,
 ) -> None:
     """Write fixed-shape input files for a runtime such as ais_bench, ONNX Runtime or TensorRT."""
     if not all(width.isdecimal() for width in listed(buckets)):

@@ -19,6 +19,7 @@ OpenOptions = Annotated[
 ]
 ShownTokenizer = Annotated[str | None, typer.Option(metavar="NAME", help="Spell the ids with this tokenizer.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the output, once the new one is complete.")]
+Progress = Annotated[bool, typer.Option(help="Show a bar on a terminal.")]
 ChatTemplate = Annotated[
     str | None, typer.Option(metavar="TEMPLATE", help="A Jinja file; chatml, alpaca or plain; or templates.json:NAME.")
 ]

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import tokenway
-from tokenway.cli.options import ChatTemplate, TemplateOptions, listed, parse_object
+from tokenway.cli.options import ChatTemplate, Progress, TemplateOptions, listed, parse_object
 from tokenway.cli.terminal import plural, visible
 from tokenway.core.errors import DataError
 
@@ -44,7 +44,7 @@ def prepare(
     workers: Annotated[int | None, Option(help="Processes; by default one for each core.")] = None,
     ray: Annotated[str | None, Option(metavar="ADDRESS", help="Run on this Ray cluster.")] = None,
     fast: Annotated[bool, Option(help="Use the fast paths, which give the same rows.")] = True,
-    progress: Annotated[bool, Option(help="Show a bar on a terminal.")] = True,
+    progress: Progress = True,
 ) -> None:
     """Tokenize a dataset into a store. After a stop, the same command carries on."""
     options: dict[str, Any] = dict(locals())

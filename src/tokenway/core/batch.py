@@ -37,6 +37,11 @@ def without_padding(prompts: Any) -> Any:
     return list(ids.select(mask.values != 0))
 
 
+def positions_of(mask: Array) -> Array:
+    """Each real token's position in its row, on whichever side the padding is. Padding gets 0."""
+    return (mask.cumsum(axis=1) - 1) * mask
+
+
 class Batch(dict[str, Any]):
     """A dict of exactly the model's inputs, so `model(**batch)` is right. All else is an attribute.
 

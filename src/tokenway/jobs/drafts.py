@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tokenway.core.errors import DataError
-from tokenway.store.writer import lock_folder
+from tokenway.store.writer import locked_folder
 
 
 def check_replaceable(path: Path, mark: bytes, what: str) -> None:
@@ -32,9 +32,7 @@ def draft_folder(folder: Path, name: str) -> Iterator[Path]:
         descriptor = os.open(draft, os.O_RDONLY)
     except OSError as error:
         raise DataError(f"nothing can be written here: {error.strerror}", "Choose another out.", str(folder)) from None
-    with contextlib.ExitStack() as cleanup:
-        cleanup.callback(os.close, descriptor)
-        lock_folder(descriptor, folder)
+    with locked_folder(descriptor, folder):
         try:
             shutil.rmtree(draft / "files", ignore_errors=True)  # What a killed job left.
             (draft / "files").mkdir()

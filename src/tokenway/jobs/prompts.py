@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tokenway.batching.collate import collate
-from tokenway.core.batch import Batch, without_padding
+from tokenway.core.batch import Batch, positions_of, without_padding
 from tokenway.core.errors import DataError, RowError, brief, check_choice, check_int, import_extra, strict_options
 from tokenway.core.ragged import Array, Ragged
 from tokenway.text.chat import ChatSplitter
@@ -152,7 +152,7 @@ def _pad(rows: list[Array], pad_id: int, side: str, multiple: int, new_tokens: i
     extra = -(longest + room) % multiple
     batch = collate([{"input_ids": row} for row in rows], pad_id, padding_side=side)
     del batch["labels"]
-    batch["position_ids"] = (batch["attention_mask"].cumsum(axis=1) - 1) * batch["attention_mask"]
+    batch["position_ids"] = positions_of(batch["attention_mask"])
     columns = (extra, room) if side == "left" else (0, extra + room)
     for name, values in batch.items() if any(columns) else ():
         batch[name] = np.pad(values, ((0, 0), columns), constant_values=pad_id if name == "input_ids" else 0)

@@ -59,9 +59,10 @@ class Planner:
     def segments(self, source: Input, target: int) -> Iterator[Segment]:
         options = self.options
         if source.format in TABLES:
-            groups, first = group_rows(source), 0
+            groups = group_rows(source)
+            first, total = 0, sum(groups)
             for rows in filter(None, groups):
-                size = source.size * rows // sum(groups)
+                size = source.size * rows // total
                 cuts = min(
                     max(size // target, 1), rows if source.format == "arrow" else min(rows, _MAX_CUTS_IN_ROW_GROUP)
                 )

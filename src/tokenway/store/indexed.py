@@ -21,6 +21,7 @@ DIALECT_CODES = {
     "megatron": _INTEGER_CODES | DTYPE_CODES,
     "fairseq": _INTEGER_CODES | {"float64": 6, "uint32": 9, "uint64": 10},
 }
+UINT16_VOCABULARY = 65_500  # From here on Megatron and fairseq take 32 bits, and some of their tools assume so.
 
 # Magic, version, dtype code and rows; Megatron adds its documents plus one. Then int32 lengths and int64 byte starts;
 # Megatron adds each document's first row as int64, and may add an int8 mode for each row.

@@ -165,12 +165,10 @@ def staging(out: Path, *, overwrite: bool) -> Iterator[Staging]:
     is_new = not out.exists()
     try:
         out.mkdir(parents=True, exist_ok=True)
-        lock = os.open(out, os.O_RDONLY)
+        descriptor = os.open(out, os.O_RDONLY)
     except OSError as error:
         raise DataError(f"no folder can be made here: {error.strerror}", "Choose another out.", str(out)) from None
-    with contextlib.ExitStack() as cleanup:
-        cleanup.callback(os.close, lock)
-        lock_folder(lock, out)
+    with locked_folder(descriptor, out):
         _check_replaceable(out, overwrite)
         stage = Staging(out)
         if stage.folder.is_symlink():
@@ -192,13 +190,18 @@ def _remove(path: Path) -> None:
     shutil.rmtree(path, ignore_errors=True) if path.is_dir() and not path.is_symlink() else path.unlink()
 
 
-def lock_folder(descriptor: int, out: Path) -> None:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        raise DataError("another job is writing here", "Wait for it, or choose another out.", str(out)) from None
-    except OSError:  # Some network file systems have no locks on folders.
-        pass
+@contextlib.contextmanager
+def locked_folder(descriptor: int, out: Path) -> Iterator[None]:
+    """Keep other jobs out of an open folder, and close it afterwards."""
+    with contextlib.ExitStack() as cleanup:
+        cleanup.callback(os.close, descriptor)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise DataError("another job is writing here", "Wait for it, or choose another out.", str(out)) from None
+        except OSError:  # Some network file systems have no locks on folders.
+            pass
+        yield
 
 
 def _check_replaceable(out: Path, overwrite: bool) -> None:

@@ -13,8 +13,7 @@ import numpy as np
 from tokenway.core.errors import DataError, check_choice
 from tokenway.jobs.conversion.merged import Merged
 from tokenway.jobs.drafts import draft_folder, move_into
-
-_UINT16_VOCABULARY = 65_500  # From here on, both Megatron and fairseq take 32 bits.
+from tokenway.store.indexed import UINT16_VOCABULARY
 
 
 class Settings(NamedTuple):
@@ -56,7 +55,7 @@ class Target(abc.ABC):
         if own == np.uint16 or (own.name in allowed and self.keeps_dtype()):
             return own.name
         if size:
-            return "uint16" if size < _UINT16_VOCABULARY else wide[0]
+            return "uint16" if size < UINT16_VOCABULARY else wide[0]
         low, high = self.rows.span(name)
         return next((one for one in wide if np.iinfo(one).min <= low and high <= np.iinfo(one).max), wide[-1])
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tokenway.core.batch import Batch
+from tokenway.core.batch import Batch, positions_of
 from tokenway.core.errors import DataError, brief, check_choice
 from tokenway.core.ragged import Array
 from tokenway.core.schema import Schema
@@ -66,5 +66,5 @@ def array_of(batch: Batch, source: str) -> Array:
         return batch[source]
     mask = batch["attention_mask"]
     if source == "position_ids":
-        return (mask.cumsum(axis=1) - 1) * mask
+        return positions_of(mask)
     return batch.sequence_lengths if source == "lengths" else np.zeros_like(mask)

@@ -15,12 +15,11 @@ from tokenway.core.schema import KINDS, Field, Schema
 from tokenway.sources.exchanges import Exchange, ends_unanswered
 from tokenway.sources.labels import ClassNumbers
 from tokenway.sources.records import EXCHANGES, labels_of
+from tokenway.store.indexed import UINT16_VOCABULARY
 from tokenway.text.chat import ChatSplitter
 from tokenway.text.pieces import PieceEncoder
 from tokenway.text.sentences import encode_pairs, encode_spans, encode_words
 from tokenway.text.tokenizer import Tokenizer
-
-_UINT16_VOCABULARY = 65_500  # Megatron's own limit, which some of its tools assume.
 
 Notes = dict[str, Any]  # What was done to records that the caller may not expect: for each remark, their indices.
 
@@ -43,7 +42,7 @@ class Rows(NamedTuple):
 def schema_for(
     kind: str, tokenizer: Tokenizer, *, is_pair: bool, classes: tuple[str, ...] | None, extras: Mapping[str, Field]
 ) -> Schema:
-    ids = "uint16" if tokenizer.vocab_size < _UINT16_VOCABULARY else "int32"
+    ids = "uint16" if tokenizer.vocab_size < UINT16_VOCABULARY else "int32"
     forms: dict[str, Any] = KINDS[kind] | ({"token_type_ids": "sequence"} if is_pair else {})
     dtypes = {"token_type_ids": "uint8", "labels": "float32" if kind == "regression" else "int32"}
     fields = {
