@@ -10,6 +10,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
+# Its default arguments would hold any group made before it, whose threads can then abort the process at exit.
+import torch.distributed.nn
+
 import tokenway as tw
 from tests.sampling.cases import DTYPES, make_batch
 from tests.sampling.devices import COMMON_CONTROLS
