@@ -17,11 +17,9 @@ from torch.utils.data import DataLoader
 import tokenway as tw
 from benchmarks import inputs
 from benchmarks.timing import command, seconds, table
+from tests.stores import schema_of, write_shards
 from tokenway.core.ragged import Ragged
-from tokenway.core.schema import Field, Schema
 from tokenway.store.indexed import ColumnWriter
-from tokenway.store.manifest import COUNTS, Manifest, Stretch
-from tokenway.store.writer import ShardWriter, staging
 
 WINDOW = 4096
 SHARDS, SHARD_ROWS = 100, 1_000_000
@@ -57,21 +55,8 @@ def chats():
     return store
 
 
-def write_store(folder, shards):
-    """A text store with a shard for each ragged array."""
-    schema, written = Schema("text", {"input_ids": Field("uint16")}), []
-    with staging(folder, overwrite=True) as stage:
-        for number, ids in enumerate(shards):
-            writer = ShardWriter(stage.folder, number, schema)
-            writer.append({"input_ids": ids}, np.arange(len(ids)))
-            written.append(writer.close())
-            written[-1].stretches.append(Stretch(0, len(ids), 0))
-        name, files = stage.write_tokenizer({"tokenizer.json": b"{}"})
-        counts = dict.fromkeys(COUNTS, 0)
-        counts |= {"rows": sum(shard.rows for shard in written), "tokens": sum(shard.tokens for shard in written)}
-        sources = [{"name": "made up", "format": "records", "size": 0}]
-        stage.publish(Manifest(schema, counts, {}, {"name": "none", "folder": name}, files, sources, written))
-    return tw.Store.open(folder)
+def write_texts(folder, shards):
+    return write_shards(folder, ({"input_ids": ids} for ids in shards), schema_of("text"))
 
 
 def megatron_windows(prefix, resets):
@@ -92,7 +77,7 @@ def megatron_windows(prefix, resets):
 
 def windows(chat_store, folder):
     ids = Ragged.from_rows([np.append(row["input_ids"][row["input_ids"] != 2], 2) for row in chat_store] * 4, np.uint16)
-    store, column = write_store(folder / "text", [ids]), ColumnWriter(folder / "megatron", "uint16")
+    store, column = write_texts(folder / "text", [ids]), ColumnWriter(folder / "megatron", "uint16")
     column.append(ids)
     column.close()
     title = f"Windows of {WINDOW:,}, batch 8, Megatron layout: million tokens a second"
@@ -110,7 +95,7 @@ def windows(chat_store, folder):
 
 def first_batch(folder):
     lengths = np.random.default_rng(0).integers(2, 7, SHARD_ROWS)
-    write_store(folder, (Ragged.from_lengths(np.full(lengths.sum(), n, np.uint16), lengths) for n in range(SHARDS)))
+    write_texts(folder, (Ragged.from_lengths(np.full(lengths.sum(), n, np.uint16), lengths) for n in range(SHARDS)))
     title = f"From a new process to the first shuffled batch of {SHARDS * SHARD_ROWS:,} rows, imports included"
     row = table(title, "Start", "Seconds", "Private memory, MB")
     for start in ("fresh", "resumed"):

@@ -1,11 +1,13 @@
 """Stores written straight from rows, for tests that need no tokenizer."""
 
+from collections import Counter
+
 import numpy as np
 
 import tokenway as tw
 from tokenway.core.ragged import Ragged
 from tokenway.core.schema import KINDS, Field, Schema
-from tokenway.store.manifest import Manifest, Stretch
+from tokenway.store.manifest import COUNTS, Manifest, Stretch
 from tokenway.store.writer import ShardWriter, staging
 
 
@@ -27,24 +29,21 @@ def fields_of(rows, schema):
 
 
 def write_store(folder, rows, schema, rows_per_shard=7):
+    starts = range(0, len(rows), rows_per_shard)
+    return write_shards(folder, (fields_of(rows[start : start + rows_per_shard], schema) for start in starts), schema)
+
+
+def write_shards(folder, shards, schema):
+    """Each shard is a ragged array for each field."""
     with staging(folder, overwrite=True) as stage:
-        shards, trained = [], 0
-        for start in range(0, len(rows), rows_per_shard):
-            writer, part = ShardWriter(stage.folder, len(shards), schema), rows[start : start + rows_per_shard]
-            writer.append(fields_of(part, schema), 1 + np.arange(len(part)))
-            shards.append(writer.close())
-            shards[-1].stretches.append(Stretch(0, len(part), start))
-            trained += writer.trained_tokens
+        written, counts = [], Counter(dict.fromkeys(COUNTS, 0))
+        for fields in shards:
+            writer, rows = ShardWriter(stage.folder, len(written), schema), len(next(iter(fields.values())))
+            writer.append(fields, 1 + np.arange(rows))
+            written.append(writer.close())
+            written[-1].stretches.append(Stretch(0, rows, counts["rows"]))
+            counts.update(records=rows, rows=rows, tokens=writer.tokens, trained_tokens=writer.trained_tokens)
         name, files = stage.write_tokenizer({"tokenizer.json": b"{}"})
-        tokens = sum(shard.tokens for shard in shards)
-        counts = {
-            "records": len(rows),
-            "rejected": 0,
-            "blank_lines": 0,
-            "rows": len(rows),
-            "tokens": tokens,
-            "trained_tokens": trained,
-        }
         sources = [{"name": "inputs", "format": "records", "size": 0}]
-        stage.publish(Manifest(schema, counts, {}, {"name": "none", "folder": name}, files, sources, shards))
+        stage.publish(Manifest(schema, dict(counts), {}, {"name": "none", "folder": name}, files, sources, written))
     return tw.Store.open(folder)

@@ -46,6 +46,7 @@ def fit_rows(source: View, limit: int, rule: str, *, together: bool = False, mul
 class Fitted(View):
     def __init__(self, source: View, limit: int, rule: str, sizes: Array, too_long: Array) -> None:
         self._source, self._limit, self._rule, self.schema = source, limit, rule, source.schema
+        self.stores = source.stores
         tokens, copies = int(sizes.sum()), np.ones(len(source), np.int64)
         self._trained = np.full(len(source), -1)  # Of each row that is cut.
         copies[too_long] = -(-sizes[0, too_long] // limit) if rule == "split" else 0

@@ -89,6 +89,8 @@ class Mix(View):
         self.schema, self._interleaving = _shared_schema([source.schema for source in sources]), Interleaving(counts)
         self.is_packed = any(source.is_packed for source in sources)
         self.is_joined = any(source.is_joined for source in sources)
+        if all(source.stores for source in sources):
+            self.stores = [store for source in sources for store in source.stores or ()]
         self.length = max(source.length or 0 for source in sources) or None
         self.losses = Losses(*np.sum([source.losses for source in sources], axis=0).tolist())
 

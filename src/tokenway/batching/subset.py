@@ -68,7 +68,7 @@ class Subset(View):
     def __init__(self, source: View, chosen: range | Array, seed: int | None) -> None:
         self._source, self._chosen, self._seed = source, chosen, seed
         self.schema, self.length, self.losses = source.schema, source.length, source.losses
-        self.is_packed, self.is_joined = source.is_packed, source.is_joined
+        self.is_packed, self.is_joined, self.stores = source.is_packed, source.is_joined, source.stores
         self._remake = functools.partial(Subset, source, chosen, seed)
 
     def __len__(self) -> int:

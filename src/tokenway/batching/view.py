@@ -6,7 +6,7 @@ import abc
 import functools
 import json
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -31,11 +31,13 @@ class View(abc.ABC):
         is_packed: a row holds several sequences, which must not see one another.
         is_joined: a row is cut from a longer text, so its last token has a target.
         changes_by_epoch: a row's contents depend on the epoch.
+        stores: those that the rows come from; None if some come from a list.
     """
 
     schema: Schema
     losses = Losses()
     length: int | None = None
+    stores: Sequence[MappedRows] | None = None
     is_packed = is_joined = changes_by_epoch = False
     _epoch = 0
     _remake: Callable[[], View]
@@ -129,7 +131,7 @@ class Stored(View):
     """A store, as a view."""
 
     def __init__(self, rows: MappedRows) -> None:
-        self._rows, self.schema = rows, rows.schema
+        self._rows, self.schema, self.stores = rows, rows.schema, [rows]
         self._remake = functools.partial(Stored, rows)
 
     def __len__(self) -> int:

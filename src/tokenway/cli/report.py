@@ -52,8 +52,8 @@ def remarks(report: dict[str, Any]) -> list[tuple[str, str]]:
 def write_page(path: Path, name: str, store: Any, report: dict[str, Any], tokenizer: str | None) -> None:
     import jinja2
 
+    from tokenway.jobs.display import runs_of, shown_row, speller_of
     from tokenway.jobs.drafts import check_replaceable
-    from tokenway.jobs.views import runs_of, speller_of, view_of
 
     spell = speller_of(store, tokenizer)
     rows = sorted({len(store) * sample // _SAMPLES for sample in range(_SAMPLES)})
@@ -63,7 +63,7 @@ def write_page(path: Path, name: str, store: Any, report: dict[str, Any], tokeni
         headline=headline(report),
         charts=bars(report),
         remarks=remarks(report),
-        views=[view_of(store, row, spell) for row in rows],
+        views=[shown_row(store, row, spell) for row in rows],
         runs=lambda tokens: runs_of(tokens[:_MOST_TOKENS_SHOWN], store.schema.kind),
         most_tokens=_MOST_TOKENS_SHOWN,
     )

@@ -24,7 +24,7 @@ def show(
     open_options: OpenOptions = None,
 ) -> None:
     """Print rows, with the trained tokens in ⟦brackets⟧."""
-    from tokenway.jobs.views import runs_of, speller_of, view_of
+    from tokenway.jobs.display import runs_of, shown_row, speller_of
 
     opened = open_store(store, split, open_options)
     for index in rows or ():
@@ -32,7 +32,7 @@ def show(
             raise DataError(f"there is no row {index}", f"Give a row from 0 to {len(opened) - 1}.", store)
     spell = speller_of(opened, tokenizer)
     for index in rows or range(min(len(opened), 3)):
-        view = view_of(opened, index, spell)
+        view = shown_row(opened, index, spell)
         typer.secho(visible(view.title), bold=True)
         for name, sequence in view.sequences.items():
             if name:

@@ -8,7 +8,7 @@ import importlib
 import inspect
 import operator
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any, ParamSpec, TypeVar
@@ -77,6 +77,12 @@ def check_path(name: str, value: Any, remedy: str = "Give a path.") -> Path:
     if not isinstance(value, str | os.PathLike):
         raise DataError(f"{name} is {brief(value)}", remedy)
     return Path(value).expanduser()
+
+
+def check_mapping(name: str, value: Any) -> dict[str, Any]:
+    if not isinstance(value, Mapping | None):
+        raise DataError(f"{name} is {brief(value)}", "Give a dict.")
+    return dict(value or {})
 
 
 def check_options(given: Collection[str], known: Collection[str]) -> None:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 from collections.abc import Collection, Iterable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from tokenway.core.errors import DataError, check_choice, check_int, strict_options
+from tokenway.core.errors import DataError, check_choice, check_int, check_path, strict_options
 from tokenway.jobs.conversion.fairseq import Fairseq
 from tokenway.jobs.conversion.llmc import Llmc
 from tokenway.jobs.conversion.megatron import Megatron, MindSpeed
@@ -18,10 +18,11 @@ from tokenway.jobs.conversion.native import Native
 from tokenway.jobs.conversion.parquet import Parquet
 from tokenway.jobs.conversion.target import Settings, Target
 from tokenway.jobs.progress import progress_bar
+from tokenway.jobs.view_store import as_store
 from tokenway.store.foreign.request import check_split
-from tokenway.store.store import Store
 
-StoreLike = Store | str | os.PathLike[str]
+if TYPE_CHECKING:
+    from tokenway.jobs.view_store import StoreLike
 
 _TARGETS: dict[str, type[Target]] = {
     "megatron": Megatron,
@@ -58,7 +59,7 @@ def convert(
     overwrite: bool = False,
     progress: bool = True,
 ) -> Converted:
-    """Write the rows of one or more stores, in order, as `megatron`, `fairseq`, `mindspeed`, `llmc`, `parquet` or
+    """Write the rows of stores or views, in order, as `megatron`, `fairseq`, `mindspeed`, `llmc`, `parquet` or
     `tokenway`. No value changes: one that doesn't fit is an error. The output appears only when it is complete.
 
     Args:
@@ -74,11 +75,11 @@ def convert(
     if shard_tokens is not None and to != "llmc":
         raise DataError("shard_tokens is for llmc only", "Leave it out.")
     given: Any = [inputs] if isinstance(inputs, str | os.PathLike) or hasattr(inputs, "schema") else inputs
-    stores = [Store.of(one, split) for one in given]
+    stores = [as_store(one, split) for one in given]
     dropped = [drop] if isinstance(drop, str) else list(drop)
     rows = Merged(stores, dropped, tokenizer)
     settings = Settings(
-        out=Path(os.path.normpath(Path(out).expanduser().absolute())),
+        out=Path(os.path.normpath(check_path("out", out).absolute())),
         split=out_split or stores[0].split or "train",
         dtype=dtype if dtype is None or isinstance(dtype, str) else np.dtype(dtype).name,
         shard_tokens=None if shard_tokens is None else check_int("shard_tokens", shard_tokens, 1, 2**31 - 1),

@@ -6,7 +6,7 @@ import dataclasses
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from tokenway.batching.collator import Collator
 from tokenway.batching.subset import subset
 from tokenway.batching.view import View, as_view
 from tokenway.core.batch import Batch
-from tokenway.core.errors import DataError, check_choice, check_int, strict_options
+from tokenway.core.errors import DataError, check_choice, check_int, check_path, strict_options
 from tokenway.core.overflow import check_rule
 from tokenway.core.ragged import Array
 from tokenway.jobs.drafts import draft_folder
@@ -23,9 +23,13 @@ from tokenway.jobs.fixed.folder import ExportFolder
 from tokenway.jobs.fixed.inputs import array_of, choose_inputs
 from tokenway.jobs.fixed.manifest import FORMATS, LABELS, MAX_CLASSES, Bucket, ExportManifest
 from tokenway.jobs.progress import progress_bar
+from tokenway.jobs.view_store import as_store
 from tokenway.store.indexed import exactly
 from tokenway.store.readers import stretches
 from tokenway.store.store import Store
+
+if TYPE_CHECKING:
+    from tokenway.jobs.view_store import StoreLike
 
 _PLACES_AT_ONCE = 1 << 17  # Many batches are collated in one call, but few enough to stay in the cache.
 _MAX_ROWS = 20_000_000  # The manifest lists every row, and must stay small enough to be read.
@@ -48,7 +52,7 @@ class Exported(NamedTuple):
 
 @strict_options
 def export(
-    store: Store | str | os.PathLike[str],
+    store: StoreLike,
     out: str | os.PathLike[str],
     length: int | None = None,
     batch_size: int = 1,
@@ -81,8 +85,8 @@ def export(
         shuffle: take the rows in an order that `seed` decides, and not the store's.
         limit: take only this many rows.
     """
-    store = Store.of(store, split)
-    schema, folder = store.schema, Path(out).expanduser().absolute()
+    store = as_store(store, split)
+    schema, folder = store.schema, check_path("out", out).absolute()
     check_choice("format", format, FORMATS)
     check_rule(overflow, schema.kind)
     batch_size = check_int("batch_size", batch_size, 1)

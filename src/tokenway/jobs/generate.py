@@ -14,9 +14,9 @@ from tokenway.core.errors import DataError, check_int, import_extra, strict_opti
 from tokenway.jobs.generation_config import params_from_config, stop_ids, with_stop_ids, without_our_controls
 from tokenway.jobs.prompts import encode_prompts
 from tokenway.sampling.params import SamplingParams, per_row
+from tokenway.text.chat import ChatSplitter
 from tokenway.text.detokenizer import Detokenizer, checked_stops
 from tokenway.text.tokenizer import Tokenizer
-from tokenway.text.traits import Traits
 
 
 @dataclass
@@ -143,7 +143,7 @@ def load_model(name: str | os.PathLike[str]) -> Any:
 def _tokenizer_stops(tokenizer: Tokenizer) -> list[int]:
     """Its end token, and the one with which its chat template closes an answer."""
     if "default" in tokenizer.definition.templates:
-        return [tokenizer.exact.backend.token_to_id(stop) for stop in Traits(tokenizer, {}).stops]
+        return [tokenizer.exact.backend.token_to_id(stop) for stop in ChatSplitter.kept(tokenizer, {}).traits.stops]
     return [] if tokenizer.eos_id is None else [tokenizer.eos_id]
 
 

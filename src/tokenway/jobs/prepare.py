@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from tokenway.core.errors import DataError, brief, check_choice, check_int, check_path, strict_options
+from tokenway.core.errors import DataError, brief, check_choice, check_int, check_mapping, check_path, strict_options
 from tokenway.core.overflow import RULES
 from tokenway.jobs.preparing.encoders import ChatOptions
 from tokenway.jobs.preparing.preparation import Preparation, Request
@@ -94,13 +94,13 @@ def prepare(
         header=_names("header", header),
         quoting=quoting,
         task=task,
-        fields=_mapping("fields", fields),
+        fields=check_mapping("fields", fields),
         keep=_names("keep", keep),
         chat=True if chat is None and chat_template is not None else chat,
     )
     request = Request(
         reading=reading,
-        chats=ChatOptions(_mapping("template_options", template_options), train_on, history),
+        chats=ChatOptions(check_mapping("template_options", template_options), train_on, history),
         classes=_classes(classes),
         max_length=None if max_length is None else check_int("max_length", max_length, 1),
         overflow=overflow,
@@ -132,12 +132,6 @@ def _names(option: str, value: Any) -> tuple[str, ...]:
     if not all(isinstance(name, str) for name in names):
         raise DataError(f"{option} is {brief(value)}", "Give a list of names.")
     return tuple(names)
-
-
-def _mapping(option: str, value: Any) -> dict[str, Any]:
-    if not isinstance(value or {}, Mapping):
-        raise DataError(f"{option} is {brief(value)}", "Give a dict.")
-    return dict(value or {})
 
 
 def _classes(classes: Any) -> tuple[str, ...] | None:

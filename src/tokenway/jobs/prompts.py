@@ -10,7 +10,16 @@ import numpy as np
 
 from tokenway.batching.collate import collate
 from tokenway.core.batch import Batch, positions_of, without_padding
-from tokenway.core.errors import DataError, RowError, brief, check_choice, check_int, import_extra, strict_options
+from tokenway.core.errors import (
+    DataError,
+    RowError,
+    brief,
+    check_choice,
+    check_int,
+    check_mapping,
+    import_extra,
+    strict_options,
+)
 from tokenway.core.ragged import Array, Ragged
 from tokenway.text.chat import ChatSplitter
 from tokenway.text.tokenizer import Tokenizer
@@ -62,7 +71,9 @@ def encode_prompts(
             [{"role": "user", "content": p}] if chat and isinstance(p, str) else p
             for p in _listed(without_padding(prompts), tokenizer.pad_id)
         ]
-        rows = _encode(listed, tokenizer, tools, template_options or {}, rendered, add_special_tokens)
+        rows = _encode(
+            listed, tokenizer, tools, check_mapping("template_options", template_options), rendered, add_special_tokens
+        )
         rows = _with_bos(rows, tokenizer) if add_bos else rows
         return _pad(rows, tokenizer.pad_id, padding_side, pad_to_multiple_of, max_new_tokens, max_length)
 

@@ -11,7 +11,7 @@ import numpy as np
 import orjson
 
 from tokenway.core.batch import IGNORE
-from tokenway.core.errors import DataError, check_choice, check_int, strict_options
+from tokenway.core.errors import DataError, check_choice, check_int, check_path, strict_options
 from tokenway.core.ragged import Array, Ragged
 from tokenway.jobs.drafts import check_replaceable, draft_folder
 from tokenway.jobs.fixed import metrics
@@ -44,7 +44,7 @@ def score(
         num_classes: the width of the logits, where the model has classes that the store doesn't show.
         positive: the class whose `f1` is given, of two: its name or number. By default class 1.
     """
-    folder = Path(export).expanduser()
+    folder = check_path("export", export)
     manifest = ExportManifest.read(folder / MANIFEST)
     check_choice("dtype", dtype, ("float32", "float16", "float64"))
     if manifest.kind not in _KINDS:
@@ -57,7 +57,7 @@ def score(
     if manifest.kind in ("classification", "tagging") and (width or 0) < 2:
         raise DataError("there is only one class", "Give the model's num_classes.", str(folder))
     rows = np.concatenate([bucket.rows[bucket.rows >= 0] for bucket in manifest.buckets])
-    files = find_outputs(Path(outputs).expanduser(), manifest, check_int("output", output))
+    files = find_outputs(check_path("outputs", outputs), manifest, check_int("output", output))
     predicted = _predict(manifest, files, width, dtype)
     labels = None if manifest.kind == "sentences" else _labels(folder / LABELS, manifest, predicted, width)
     if labels is not None and manifest.kind == "tagging":
@@ -69,7 +69,7 @@ def score(
     if labels is not None:
         report |= _measure(manifest.kind, labels, predicted, names, positive)
     if predictions is not None:
-        path = Path(predictions).expanduser()
+        path = check_path("predictions", predictions)
         check_replaceable(path, b'"prediction":', "a file of predictions")
         with draft_folder(path.parent, path.name) as draft:
             write_file(draft / path.name, _lines(rows, predicted, labels, manifest, names))

@@ -4,21 +4,24 @@ from __future__ import annotations
 
 import itertools
 import json
-import os
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tokenway.core.batch import IGNORE
 from tokenway.core.errors import DataError, check_int
 from tokenway.core.ragged import Array
-from tokenway.jobs.views import class_name
+from tokenway.jobs.display import class_name
+from tokenway.jobs.view_store import as_store
 from tokenway.store.indexed import damaged
 from tokenway.store.manifest import COUNTS
 from tokenway.store.readers import stretches
 from tokenway.store.store import Store
+
+if TYPE_CHECKING:
+    from tokenway.jobs.view_store import StoreLike
 
 _ROWS_AT_ONCE = 1 << 16
 _BINS = 16
@@ -26,14 +29,12 @@ _PLACES_SHOWN = 10
 _REASONS_SHOWN = 20
 
 
-def stats(
-    store: Store | str | os.PathLike[str], length: int | None = None, *, split: str | None = None
-) -> dict[str, Any]:
+def stats(store: StoreLike, length: int | None = None, *, split: str | None = None) -> dict[str, Any]:
     """JSON data: counts, lengths, classes, what `prepare` changed or rejected, and the waste at a fixed `length`.
 
     Where a row has two sequences, its length is the longer one's.
     """
-    store = Store.of(store, split)
+    store = as_store(store, split)
     if not len(store):
         raise DataError("this holds no row", "Give data that has some.", str(store.path))
     by_sequence = [store.lengths(names[0]) for names in store.schema.sequences]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import operator
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -77,9 +77,7 @@ class Store(abc.ABC):
 
         options: dict[str, Any] = {"split": split, "combine": combine, "dtype": dtype, "separator": separator}
         options |= {"follow_links": follow_links}
-        store = open_store(
-            Request(check_path("the store", path, "Give a store or its path, not a view of one.").absolute(), **options)
-        )
+        store = open_store(Request(check_path("the store", path, "Give a store or its path.").absolute(), **options))
         store.options = options
         return store
 
@@ -91,6 +89,11 @@ class Store(abc.ABC):
         if split not in (None, store.split):
             raise DataError(f"split is {split!r}, but the store is open already", "Give the split to Store.open.")
         return store
+
+    @property
+    def bases(self) -> Sequence[Store]:
+        """The stores on disk that hold these rows: this one, unless it stands for a view."""
+        return [self]
 
     @property
     def pad_id(self) -> int | None:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tokenway.core.errors import DataError, RowError, brief, check_choice, suggest
+from tokenway.core.errors import DataError, RowError, check_choice, check_mapping, suggest
 from tokenway.core.ragged import Array
 from tokenway.text.dropped import check_marked, check_rendered, check_tools
 from tokenway.text.messages import Message, clean_messages, clean_tools, plain_copy, split_thought
@@ -29,7 +29,8 @@ def encode_chat(
     *,
     train_on: str = "assistant",
     history: str = "as-served",
-    **template_options: Any,
+    template_options: Mapping[str, Any] | None = None,
+    **variables: Any,
 ) -> list[dict[str, Array]]:
     """A conversation's rows: one, or more where the template rewrites history.
 
@@ -38,10 +39,11 @@ def encode_chat(
     Args:
         train_on: `assistant` for each answer whose `weight` is not 0, with its stop token; `last`; or `all` tokens.
         history: `as-served` trains each answer after the very prompt that serving builds; `as-rendered` gives one row.
-        **template_options: the template's own variables, such as `enable_thinking`.
+        template_options: the template's own variables, such as `enable_thinking`. They can also be keywords.
     """
     tokenizer = Tokenizer.load(tok)
-    splitter = ChatSplitter.kept(tokenizer, template_options, train_on, history)
+    options = check_mapping("template_options", template_options) | variables
+    splitter = ChatSplitter.kept(tokenizer, options, train_on, history)
     try:
         ids, labels = splitter.pieces.encode(splitter.split(messages, tools))
     except RowError as error:
@@ -71,8 +73,6 @@ class ChatSplitter:
         check_choice("history", history, ("as-served", "as-rendered"))
         self._protect, self._train_on, self._is_plain = tokenizer.exact.protect, train_on, is_plain
         self._is_as_rendered = history == "as-rendered"
-        if not isinstance(template_options, Mapping):
-            raise DataError(f"template_options is {brief(template_options)}", "Give a dict.")
         known = sorted(tokenizer.template.variables - _RESERVED_VARIABLES)
         for name in template_options:
             if name not in known:

@@ -42,7 +42,7 @@ class Fairseq(Files):
         has_types = self._is_task and "token_type_ids" in rows.fields
         if has_types and rows.span("token_type_ids") == (0, 0):
             self.kept.append("token_type_ids")  # All zeros is what a model assumes without them.
-        readers = [store.readers["input_ids"] for store in rows.stores]
+        readers = [store.readers["input_ids"] for store in rows.bases]
         self._is_pair = has_types or any(isinstance(one, Joined) and len(one.parts) == 2 for one in readers)
         if not self._is_task:
             self.out = self.out / settings.split if self.out.is_dir() else as_prefix(self.out)

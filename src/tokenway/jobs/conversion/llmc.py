@@ -25,7 +25,7 @@ class Llmc(Files):
         super().__init__(rows, settings)
         self.require(self.kept, "Use --to mindspeed, parquet or tokenway.")
         self._is_folder = bool(settings.shard_tokens) or self.out.is_dir() or rows.tokens > MAX_TOKENS
-        if any(store.format not in ("llmc", "nanogpt") for store in rows.stores):
+        if any(store.format not in ("llmc", "nanogpt") for store in rows.bases):
             self.notes.append("The rows are joined end to end: llm.c marks a document only by its special token.")
 
     def replaced(self) -> list[Path]:

@@ -27,7 +27,7 @@ class Megatron(Files):
         self.kept = ["input_ids", *[DOCUMENT] * rows.has_documents, *[MODE] * has_modes]
 
     def keeps_dtype(self) -> bool:
-        return all(store.format != "fairseq" for store in self.rows.stores)
+        return all(store.format != "fairseq" for store in self.rows.bases)
 
     def replaced(self) -> list[Path]:
         return pair_files(self.out)

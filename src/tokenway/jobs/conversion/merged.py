@@ -22,6 +22,7 @@ _MOST_EMPTY_DOCUMENTS = 1 << 24
 
 class Merged:
     """Attributes:
+    bases: the stores on disk, behind any views.
     fields: those that are not dropped.
     schema: with what any input knows of the tokenizer.
     advance: is told of progress, in tokens.
@@ -30,14 +31,14 @@ class Merged:
     def __init__(self, stores: Sequence[Store], dropped: Collection[str], tokenizer: Any) -> None:
         if not sum(map(len, stores)):
             raise DataError("there is no row to convert", "Give inputs that hold some.")
-        self.stores = stores
+        self.stores, self.bases = stores, [base for store in stores for base in store.bases]
         self.advance: Callable[[int, str], None] = lambda amount, note: None
         fields = {name: field for store in stores for name, field in store.schema.fields.items()}
         for name in (name for name in dropped if name not in fields):
             raise DataError(f"there is no column {name!r} to drop", suggest(name, fields))
         self.fields = {name: field for name, field in fields.items() if name not in dropped}
         self._check_alike()
-        known = next((store for store in stores if store.schema.vocab_size), stores[0])
+        known = next((store for store in self.bases if store.schema.vocab_size), self.bases[0])
         self.schema = dataclasses.replace(known.schema, fields=fields)
         self.tokenizer_files, self.tokenizer_fingerprint = known.tokenizer_files, _tokenizer_fingerprint(known)
         if tokenizer is not None:
@@ -104,7 +105,7 @@ class Merged:
         )
 
     def _check_alike(self) -> None:
-        described = [(store, self._description(store)) for store in self.stores]
+        described = [(store, self._description(store)) for store in self.bases]
         for what in described[0][1]:
             known = [(store, facts[what]) for store, facts in described if facts[what] is not None]
             for store, _ in (one for one in known if one[1] != known[0][1]):
@@ -114,7 +115,7 @@ class Merged:
 
     def _description(self, store: Store) -> dict[str, Any]:
         """What inputs must agree on; None where this one doesn't say."""
-        schema, is_several = store.schema, len(self.stores) > 1
+        schema, is_several = store.schema, len(self.bases) > 1
         names = self.fields.keys() - ({DOCUMENT} if self.has_documents else set())
         return {
             "kind of rows": schema.kind,
@@ -136,6 +137,8 @@ def _documents(store: Store) -> Array:
     if DOCUMENT not in store.readers:
         return np.arange(len(store) + 1)
     numbers = store.readers[DOCUMENT].read(0, len(store)).values
+    if store.format == "view":  # Its rows keep the numbers that their documents had in the whole store.
+        return np.flatnonzero(np.concatenate([[True], numbers[1:] != numbers[:-1], [True]]))
     if (np.diff(numbers, prepend=0) < 0).any() or numbers[-1] > len(store) + _MOST_EMPTY_DOCUMENTS:
         raise DataError(f"{DOCUMENT} does not count up from 0", f"Give --drop {DOCUMENT}.", str(store.path))
     return np.searchsorted(numbers, np.arange(numbers[-1] + 2))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -65,7 +66,6 @@ class RowEncoder:
         self._task, self._schema, self._options = task, schema, options
         self._tokenizer = tokenizer.without_fast_engine() if is_plain else tokenizer
         self._classes = ClassNumbers(schema.classes)
-        self._pieces = PieceEncoder(self._tokenizer) if task in EXCHANGES else None
         chats = (self._tokenizer, options.template_options, options.train_on, options.history)
         self._splitter = ChatSplitter(*chats, is_plain=is_plain, date=options.date) if options.has_messages else None
 
@@ -140,8 +140,11 @@ class RowEncoder:
         )
         return Rows(_checked(fields), record_of_row, notes)
 
+    @functools.cached_property
+    def _pieces(self) -> PieceEncoder:
+        return self._splitter.pieces if self._splitter else PieceEncoder(self._tokenizer)
+
     def _encode_pieces(self, rows: list[list[str]], is_raw: bool) -> tuple[Ragged, Ragged]:
-        assert self._pieces is not None
         ids, labels = self._pieces.encode(rows)
         if not is_raw:
             return ids, labels

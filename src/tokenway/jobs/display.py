@@ -30,7 +30,7 @@ class Token(NamedTuple):
     label: str | None
 
 
-class RowView(NamedTuple):
+class ShownRow(NamedTuple):
     """Attributes:
     sequences: what the model reads, by name; a row with one has no name for it.
     facts: classes, spans and carried fields, each as a name and a text.
@@ -59,7 +59,7 @@ def _decoded(tokenizer: Tokenizer, ids: list[int]) -> list[str]:
     return texts
 
 
-def view_of(store: Store, index: int, spell: Speller) -> RowView:
+def shown_row(store: Store, index: int, spell: Speller) -> ShownRow:
     stored, schema = store.stored(index), store.schema
     sizes = [len(stored[names[0]]) for names in schema.sequences]
     is_cut = max(sizes) > _MOST_TOKENS and store.format != "tokenway"
@@ -80,7 +80,7 @@ def view_of(store: Store, index: int, spell: Speller) -> RowView:
         facts.append((class_name(kind, schema), f"{text.strip()} (tokens {first} to {last})"))
     size = sum(sizes)
     trained = "" if schema.kind in _WHOLE_ROW else f", {store.trained_tokens(index):,} trained"
-    return RowView(f"row {index} · {place(*store.source(index))} · {size:,} tokens{trained}", sequences, facts)
+    return ShownRow(f"row {index} · {place(*store.source(index))} · {size:,} tokens{trained}", sequences, facts)
 
 
 _WHOLE_ROW = ("classification", "regression", "sentences", "spans")

@@ -1,0 +1,103 @@
+"""A split, a mix or windows, for the jobs that take a store."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, cast
+
+import numpy as np
+
+from tokenway.core.errors import DataError
+from tokenway.core.ragged import Array, Ragged
+from tokenway.core.rows import Spans
+from tokenway.store.column import Column
+from tokenway.store.store import Source, Store
+
+if TYPE_CHECKING:
+    from tokenway.batching.view import View
+
+    StoreLike = Store | View | str | os.PathLike[str]
+
+
+def as_store(rows: StoreLike, split: str | None = None) -> Store:
+    """What a job was given, open."""
+    if isinstance(rows, Store) or not hasattr(rows, "pieces"):  # Importing `View` would import Numba.
+        return Store.of(cast("Store", rows), split)
+    return Store.of(ViewStore(cast("View", rows)), split)
+
+
+class ViewStore(Store):
+    """The rows that the view gives in its first epoch."""
+
+    format = "view"
+
+    def __init__(self, view: View) -> None:
+        if view.stores is None:
+            raise DataError("these rows come from a list", "Give a store, or a view of stores.")
+        if view.is_packed:
+            cause = "these rows are packed, and only a batch can keep their examples apart"
+            raise DataError(cause, "Give the rows that they were made from.")
+        self._view, self._bases = view, cast("Sequence[Store]", view.stores)
+        readers = {name: _ViewReader(view, name, self._bases) for name in view.schema.fields}
+        fields = {name: field._replace(dtype=readers[name].dtype.name) for name, field in view.schema.fields.items()}
+        # The path is for messages.
+        super().__init__(Path(repr(view)), dataclasses.replace(view.schema, fields=fields), readers)
+
+    @property
+    def bases(self) -> Sequence[Store]:
+        return self._bases
+
+    @property
+    def tokenizer_files(self) -> dict[str, bytes]:
+        return next(filter(None, (store.tokenizer_files for store in self._bases)), {})
+
+    @property
+    def fingerprint(self) -> str:
+        return self._view.fingerprint
+
+    def source(self, index: int) -> Source:
+        return Source(str(self.path), "records", self._position(index) + 1)
+
+    def trained_tokens(self, index: int) -> int:
+        return int(self.count_trained(np.array([self._position(index)]))[0])
+
+    def count_trained(self, indices: Array) -> Array:
+        return self._view.count(indices)
+
+
+class _ViewReader:
+    def __init__(self, view: View, name: str, bases: Sequence[Store]) -> None:
+        self._view, self._name = view, name
+        self._own = [store.readers[name] for store in bases if name in store.readers]
+        self.dtype = np.result_type(*(reader.dtype for reader in self._own))
+        if name == "labels" and len(self._own) < len(bases):  # Text that is mixed with chats has its ids for labels.
+            self.dtype = np.result_type(self.dtype, *(store.readers["input_ids"].dtype for store in bases))
+
+    def __len__(self) -> int:
+        return len(self._view)
+
+    def row(self, index: int) -> Array:
+        return self.read(index, index + 1).values
+
+    def lengths(self) -> Array:
+        return self._lengths
+
+    @functools.cached_property
+    def _lengths(self) -> Array:
+        for number, names in enumerate(self._view.schema.sequences):
+            if self._name in names:
+                return self._view.sizes()[number]
+        return self.locate(np.arange(len(self))).lengths
+
+    def locate(self, indices: Array) -> Spans:
+        return self._view.pieces(indices).fields[self._name].astype(self.dtype)
+
+    def read(self, start: int, stop: int) -> Ragged:
+        return self.locate(np.arange(start, stop)).read()
+
+    def columns(self) -> Iterator[Column]:
+        return (column for reader in self._own for column in reader.columns())
