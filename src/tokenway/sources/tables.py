@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import bisect
 import contextlib
+import functools
+import itertools
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tokenway.core.errors import DataError
 from tokenway.sources.inputs import Input
@@ -21,7 +24,7 @@ def group_rows(source: Input) -> list[int]:
     with _opened(source) as file:
         if source.format == "arrow":
             return [file.num_rows]
-        return [file.metadata.row_group(index).num_rows for index in range(file.num_row_groups)]
+        return [end - start for start, end in itertools.pairwise(_contents(source).first_rows)]
 
 
 def read_rows(source: Input, start: int, end: int, options: ReadOptions) -> Iterator[list[dict[str, Any]]]:
@@ -56,7 +59,7 @@ def stored_bytes(source: Input, start: int, end: int) -> Iterator[Any]:
         if source.format == "arrow":
             yield from (batch.serialize() for batch in _batches(file, source, start, end, file.schema.names))
             return
-        group = file.metadata.row_group(_find_group(file, start)[0])
+        group = file.metadata.row_group(_find_group(source, start)[0])
         yield repr((file.schema_arrow.names, start, end)).encode()
         with Path(source.path).open("rb") as raw:
             for column in map(group.column, range(group.num_columns)):
@@ -70,7 +73,7 @@ def _batches(file: Any, source: Input, start: int, end: int, columns: list[str])
         part = file.select(columns).slice(start, end - start)
         yield from part.to_batches(_batch_rows(part.num_rows, part.nbytes))
         return
-    index, position = _find_group(file, start)
+    index, position = _find_group(source, start)
     group = file.metadata.row_group(index)
     for batch in file.iter_batches(
         _batch_rows(group.num_rows, group.total_byte_size), [index], columns, use_threads=False
@@ -81,12 +84,30 @@ def _batches(file: Any, source: Input, start: int, end: int, columns: list[str])
             break
 
 
-def _find_group(file: Any, row: int) -> tuple[int, int]:
+def _find_group(source: Input, row: int) -> tuple[int, int]:
     """Its index and its first row."""
-    index = position = 0
-    while position + (rows := file.metadata.row_group(index).num_rows) <= row and index + 1 < file.num_row_groups:
-        index, position = index + 1, position + rows
-    return index, position
+    first_rows = _contents(source).first_rows
+    index = bisect.bisect_right(first_rows, row, hi=len(first_rows) - 1) - 1
+    return index, first_rows[index]
+
+
+class _Contents(NamedTuple):
+    metadata: Any
+    first_rows: list[int]
+
+
+def _contents(source: Input) -> _Contents:
+    status = Path(source.path).stat()
+    return _read_footer(source.path, (status.st_ino, status.st_size, status.st_ctime_ns))
+
+
+@functools.lru_cache(maxsize=2)  # A footer grows with the row groups, and each group's reader needs it.
+def _read_footer(path: str, _version: object) -> _Contents:
+    import pyarrow.parquet
+
+    metadata = pyarrow.parquet.read_metadata(path)
+    sizes = (metadata.row_group(index).num_rows for index in range(metadata.num_row_groups))
+    return _Contents(metadata, [0, *itertools.accumulate(sizes)])
 
 
 def _batch_rows(rows: int, size: int) -> int:
@@ -100,7 +121,8 @@ def _opened(source: Input) -> Iterator[Any]:
 
     try:
         if source.format == "parquet":
-            with pyarrow.parquet.ParquetFile(source.path, buffer_size=_BATCH_BYTES, pre_buffer=False) as file:
+            options = {"metadata": _contents(source).metadata, "buffer_size": _BATCH_BYTES, "pre_buffer": False}
+            with pyarrow.parquet.ParquetFile(source.path, **options) as file:
                 yield file
         else:
             with pyarrow.memory_map(source.path) as mapped:
