@@ -212,3 +212,14 @@ def test_a_bad_option_is_a_data_error(store, tmp_path, options):
     with pytest.raises(tw.DataError):
         tw.export(store, tmp_path, **{"length": 12} | options)
     assert not contents(tmp_path)
+
+
+def test_ktos_verdict_robertas_positions_and_empty_rows(tmp_path):
+    rows = [{"input_ids": ids, "labels": ids, "label": label} for ids, label in (([5, 6], 1), ([], 0))]
+    store, out = write_store(tmp_path / "store", rows, schema_of("kto")), tmp_path / "out"
+    assert "Rows with no token" in tw.export(store, out, 3, 3, format="npy").notes[0]
+    assert np.load(out / "label/label_0.npy").tolist() == [1, 0, 0]
+    tw.export(store, out, 3, inputs="position_ids", position_offset=2, padding_side="left", format="npy")
+    assert np.load(out / "position_ids/position_ids_0.npy").tolist() == [[0, 2, 3]]
+    with pytest.raises(tw.DataError, match="buckets is 8"):
+        tw.export(store, out, buckets=8)

@@ -178,7 +178,7 @@ def test_golden_llmc_shards(golden, expected):
         assert column(tw.Store.open(golden / name)) == [expected[name]["tokens"]]
     assert column(tw.Store.open(golden / "llmc/gpt-2.bin", separator=50256)) == [[50256, 1, 2, 3], [50256, 40000, 5]]
     with pytest.raises(tw.DataError, match="one tokenizer"):
-        tw.Store.open(golden / "llmc")
+        tw.Store.open(golden / "llmc/*.bin")
 
 
 def test_flat_shards_are_chosen_by_split_or_glob_in_natural_order(tmp_path):

@@ -89,12 +89,23 @@ def test_entities(tmp_path, true, found, precision, recall):
     assert report["f1"] == pytest.approx(2 * precision * recall / (precision + recall or 1))
 
 
-def test_rows_with_no_labels_get_predictions(tmp_path):
-    folders = run_model(tmp_path, "sentences", [0, 0], np.eye(3)[[2, 1]])
+@pytest.mark.parametrize("kind", ["sentences", "classification"])
+def test_rows_with_no_labels_get_predictions(tmp_path, kind):
+    folders = run_model(tmp_path, kind, [-1, -1], np.eye(3)[[2, 1]])
     with pytest.raises(tw.DataError, match="no labels"):
-        tw.score(*folders)
-    tw.score(*folders, predictions=tmp_path / "rows.jsonl")
+        tw.score(*folders, num_classes=3)
+    with pytest.raises(tw.DataError, match="num_classes"):
+        tw.score(*folders, predictions=tmp_path / "rows.jsonl")
+    with pytest.raises(tw.DataError, match="is a folder"):
+        tw.score(*folders, predictions=tmp_path, num_classes=3)
+    tw.score(*folders, predictions=tmp_path / "rows.jsonl", num_classes=3)
     assert (tmp_path / "rows.jsonl").read_text() == '{"row":0,"prediction":2}\n{"row":1,"prediction":1}\n'
+
+
+@pytest.mark.parametrize("logit", [np.inf, -np.inf])
+def test_logits_that_overflowed_are_not_scored(tmp_path, logit):
+    with pytest.raises(tw.DataError, match="row 1 is not a number"):
+        tw.score(*run_model(tmp_path, "classification", [0, 1], np.array([[1, 0], [logit, logit]])))
 
 
 def test_dropped_rows_are_reported(tmp_path):

@@ -32,6 +32,7 @@ class Layout:
     """Attributes:
     is_flat: the batch is one line.
     pads_rows: a batch's size follows from its number of rows and their width, not from the sum of their lengths.
+    allowed_widths: ascending; none if any is.
     align: each sequence of a flat batch takes a multiple of this many places.
     """
 
@@ -39,9 +40,9 @@ class Layout:
         self._options, self.is_flat, self.is_megatron = options, is_flat, options.layout == "megatron"
         chunks = 2 * options.cp_size if options.cp_size > 1 else 1
         self.align, self.multiple = chunks if is_flat else 1, math.lcm(options.pad_to_multiple_of, chunks)
-        self._widths = options.widths
-        self.pads_rows = not is_flat or bool(self._widths and not options.total_length)
-        for width in (*self._widths, options.total_length or 0):
+        self.allowed_widths = options.widths
+        self.pads_rows = not is_flat or bool(self.allowed_widths and not options.total_length)
+        for width in (*self.allowed_widths, options.total_length or 0):
             if width % self.multiple:
                 cause = f"a width of {width} is no multiple of {self.multiple}, as pad_to_multiple_of or cp_size needs"
                 raise DataError(cause, "Change one of them.")
@@ -50,12 +51,12 @@ class Layout:
 
     def width(self, longest: int) -> int:
         """The width of lines whose longest has `longest` tokens."""
-        if not self._widths:
+        if not self.allowed_widths:
             return round_up(longest or 1, self.multiple)
-        if longest > self._widths[-1]:
+        if longest > self.allowed_widths[-1]:
             remedy = "Raise length, or choose an overflow rule. With cp_size, pack with multiple_of=2 * cp_size."
-            raise DataError(f"a row takes {longest:,} places, over {self._widths[-1]:,}", remedy)
-        return self._widths[bisect.bisect_left(self._widths, longest)]
+            raise DataError(f"a row takes {longest:,} places, over {self.allowed_widths[-1]:,}", remedy)
+        return self.allowed_widths[bisect.bisect_left(self.allowed_widths, longest)]
 
     def widths(self, lengths: Array) -> Array:
         """`width` for each of `lengths`."""
@@ -85,13 +86,15 @@ class Layout:
         edges = np.zeros(len(lengths) + 1, np.int64)
         np.add.accumulate(round_up(lengths, self.align), out=edges[1:])
         used, fixed = int(edges[-1]), self._options.total_length
-        width = fixed or (rows * self.width(-(-used // rows)) if self._widths else round_up(used or 1, self.multiple))
+        width = fixed or (
+            rows * self.width(-(-used // rows)) if self.allowed_widths else round_up(used or 1, self.multiple)
+        )
         if used > width or width >= 2**31:
             cause = f"the batch has {used:,} tokens, over {min(width, 2**31 - 1):,}"
             raise DataError(cause, "Use smaller batches, or give a loader max_tokens.")
         starts = edges[:-1]
         if used < width:  # Padding makes sequences of its own, none so long that the model lacks its positions.
-            step = round_up(self._widths[0] if self._widths else _most(lengths) or 1, self.align)
+            step = round_up(self.allowed_widths[0] if self.allowed_widths else _most(lengths) or 1, self.align)
             edges = np.concatenate([edges, np.arange(used + step, width, step), [width]])
         return Placement((1, width), starts, lengths, edges)
 
@@ -109,7 +112,7 @@ class Layout:
         assert edges is not None
         slots = edges[1:] - edges[:-1]
         # A fixed shape gets a fixed bound, so that a compiled model is not traced again for each batch.
-        longest = max(_most(slots), self._widths[-1] if self._widths else options.total_length or 0)
+        longest = max(_most(slots), self.allowed_widths[-1] if self.allowed_widths else options.total_length or 0)
         padded = self._fixed_count(edges)
         if not self.is_megatron:
             return {"cu_seq_lens_q": padded, "cu_seq_lens_k": padded, "max_length_q": longest, "max_length_k": longest}

@@ -34,6 +34,7 @@ def export(
     limit: Annotated[int | None, Option(help="Take only this many rows, as for calibration.")] = None,
     pad_id: Annotated[int | None, Option(help="By default the store's, or 0.")] = None,
     padding_side: Annotated[str, Option(help="right or left.")] = "right",
+    position_offset: Annotated[int, Option(help="The first position; 2 for RoBERTa.")] = 0,
     open_options: OpenOptions = None,
     progress: Progress = True,
 ) -> None:
@@ -56,6 +57,7 @@ def export(
         limit=limit,
         pad_id=pad_id,
         padding_side=padding_side,
+        position_offset=position_offset,
         progress=progress,
     )
     lines = [*done.notes]

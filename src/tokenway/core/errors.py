@@ -76,7 +76,7 @@ def check_int(name: str, value: Any, low: int = 0, high: int = 2**63 - 1) -> int
 def check_path(name: str, value: Any, remedy: str = "Give a path.") -> Path:
     if not isinstance(value, str | os.PathLike):
         raise DataError(f"{name} is {brief(value)}", remedy)
-    return Path(value).expanduser()
+    return Path(os.path.expanduser(value))  # noqa: PTH111  Path's own raises on an unknown user.
 
 
 def check_mapping(name: str, value: Any) -> dict[str, Any]:

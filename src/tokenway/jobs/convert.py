@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from tokenway.core.errors import DataError, check_choice, check_int, check_path, strict_options
+from tokenway.jobs.conversion.echoes import without_echoes
 from tokenway.jobs.conversion.fairseq import Fairseq
 from tokenway.jobs.conversion.llmc import Llmc
 from tokenway.jobs.conversion.megatron import Megatron, MindSpeed
@@ -75,12 +76,12 @@ def convert(
     if shard_tokens is not None and to != "llmc":
         raise DataError("shard_tokens is for llmc only", "Leave it out.")
     given: Any = [inputs] if isinstance(inputs, str | os.PathLike) or hasattr(inputs, "schema") else inputs
-    stores = [as_store(one, split) for one in given]
+    stores = without_echoes([as_store(one, split) for one in given])
     dropped = [drop] if isinstance(drop, str) else list(drop)
-    rows = Merged(stores, dropped, tokenizer)
+    rows = Merged(stores, dropped, tokenizer, needs_documents=to == "megatron")
     settings = Settings(
         out=Path(os.path.normpath(check_path("out", out).absolute())),
-        split=out_split or stores[0].split or "train",
+        split=out_split or rows.bases[0].split or "train",
         dtype=dtype if dtype is None or isinstance(dtype, str) else np.dtype(dtype).name,
         shard_tokens=None if shard_tokens is None else check_int("shard_tokens", shard_tokens, 1, 2**31 - 1),
         overwrite=overwrite,

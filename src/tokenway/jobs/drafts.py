@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from tokenway.core.errors import DataError
@@ -14,6 +14,8 @@ from tokenway.store.writer import locked_folder
 
 def check_replaceable(path: Path, mark: bytes, what: str) -> None:
     """A report replaces only an earlier one, which has `mark` near its start."""
+    if path.is_dir():
+        raise DataError("this is a folder", f"Give the name of {what}.", str(path))
     if path.is_file() and path.stat().st_size:
         with path.open("rb") as file:
             if mark not in file.read(512):
@@ -44,10 +46,29 @@ def draft_folder(folder: Path, name: str) -> Iterator[Path]:
                     parent.rmdir()
 
 
-def move_into(draft: Path, folder: Path) -> None:
-    """Indexes go last, and `input0` after its labels: until then nothing opens. Folders are merged."""
+def move_into(draft: Path, folder: Path, replaced: Sequence[Path] = ()) -> None:
+    """Merge `draft` into `folder`, in place of the files `replaced`. After an error or Ctrl-C, all is as it was."""
+    moves = list(_moves(draft, folder))
+    old = dict.fromkeys([*replaced, *(target for _, target in moves if target.is_file())])
+    asides = [(path, path.with_name(f".{path.name}.replaced")) for path in old]
+    with contextlib.ExitStack() as undo:
+        for source, target in [*asides, *moves]:
+            undo.callback(_move_back, source, target)
+            source.replace(target)
+        undo.pop_all()
+    for _, aside in asides:
+        aside.unlink()
+
+
+def _moves(draft: Path, folder: Path) -> Iterator[tuple[Path, Path]]:
+    """Indexes go last, and `input0` after its labels: until then nothing opens."""
     for path in sorted(draft.iterdir(), key=lambda path: (path.suffix == ".idx", path.name == "input0", path.name)):
         if path.is_dir() and (folder / path.name).is_dir():
-            move_into(path, folder / path.name)
+            yield from _moves(path, folder / path.name)
         else:
-            path.replace(folder / path.name)
+            yield path, folder / path.name
+
+
+def _move_back(source: Path, target: Path) -> None:
+    if not os.path.lexists(source):
+        target.replace(source)

@@ -68,6 +68,7 @@ def export(
     limit: int | None = None,
     pad_id: int | None = None,
     padding_side: str = "right",
+    position_offset: int = 0,
     progress: bool = True,
 ) -> Exported:
     """Write `out/{input}/{input}_{batch}.bin`, each `[batch_size, length]`, with `labels.bin` and `manifest.json`.
@@ -76,14 +77,15 @@ def export(
     one is complete; no other file there is touched.
 
     Args:
-        inputs: any of `input_ids`, `attention_mask`, `token_type_ids`, `position_ids`, `lengths` and `labels`. To
-            rename them, give a dict such as `{"input_ids": "src_tokens"}`.
+        inputs: any of `input_ids`, `attention_mask`, `token_type_ids`, `position_ids`, `lengths`, `labels` and KTO's
+            `label`. To rename them, give a dict such as `{"input_ids": "src_tokens"}`.
         dtype: of every input; or a dict by name, with `*` for the rest. A value that doesn't fit is an error.
         format: `bin` (raw), `npy`, or `npz` with every input in one file.
         buckets: several lengths. A row takes the least that holds it, and goes to `out/length_{length}/`.
         overflow: the rule for a longer row: `error`, `drop`, `truncate`, `cut` or `split`.
         shuffle: take the rows in an order that `seed` decides, and not the store's.
         limit: take only this many rows.
+        position_offset: the first of `position_ids`. RoBERTa's is its pad id plus one.
     """
     store = as_store(store, split)
     schema, folder = store.schema, check_path("out", out).absolute()
@@ -91,13 +93,12 @@ def export(
     check_rule(overflow, schema.kind)
     batch_size = check_int("batch_size", batch_size, 1)
     limit = None if limit is None else check_int("limit", limit, 1)
-    if length is None and not len(buckets):
-        raise DataError("no length is given", "Give length (--length), or buckets.")
     options = {"length": length, "buckets": buckets, "pad_id": pad_id, "padding_side": padding_side}
     # A text's labels are its ids, so they are neither made nor written.
     collated = dataclasses.replace(schema, kind="sentences") if schema.kind == "text" else schema
     collator = Collator(collated, False, False, options | {"layout": "padded"})
-    widths = sorted(set(map(int, buckets if length is None else [length])))
+    if not (widths := collator.layout.allowed_widths):
+        raise DataError("no length is given", "Give length (--length), or buckets.")
     check_int("batch_size times length", batch_size * widths[-1], 1, _MAX_PLACES)
     view, store_rows = _choose_rows(store, widths[-1], overflow, check_int("seed", seed) if shuffle else None, limit)
     plan = _plan(view, collator, len(store_rows), batch_size)
@@ -116,6 +117,7 @@ def export(
             "batch_size": batch_size,
             "pad_id": int((schema.pad_id or 0) if pad_id is None else pad_id),
             "padding_side": padding_side,
+            "position_offset": check_int("position_offset", position_offset, 0, 2**31 - 1),
             "overflow": overflow,
             "seed": int(seed) if shuffle else None,
             "limit": limit,
@@ -127,6 +129,8 @@ def export(
         _write(draft, manifest, plan, view, collator, advance)
         target.replace_with(draft)
     notes = [f"{stray} is not part of the export, but a runtime would read it." for stray in target.strays[:3]]
+    if empty := int((view.sizes()[:, : len(store_rows)].min(axis=0) == 0).sum()):
+        notes.append(f"Rows with no token, whose attention_mask is all 0: {empty:,}. A model may give NaN for them.")
     filler = batches * batch_size - len(store_rows)
     return Exported(folder, list(manifest.inputs), batches, len(store_rows), filler, *view.losses, notes)
 
@@ -197,7 +201,7 @@ def _write(
             batch = collator.gather(*collator.locate(view, places.ravel(), 0), num_items=0)
             arrays = {}
             for name, one in manifest.inputs.items():
-                lines = _by_batch(array_of(batch, one["source"]), places)
+                lines = _by_batch(array_of(batch, one["source"], manifest.options["position_offset"]), places)
                 try:
                     arrays[name] = exactly(lines, one["dtype"]).reshape(-1, *manifest.shape(bucket, one["source"]))
                 except DataError as error:

@@ -49,8 +49,6 @@ def score(
     check_choice("dtype", dtype, ("float32", "float16", "float64"))
     if manifest.kind not in _KINDS:
         raise DataError(f"{manifest.kind} rows can't be scored", "Export classes, scores or tags.", str(folder))
-    if manifest.kind == "sentences" and predictions is None:
-        raise DataError("this export has no labels", "To get its predictions, give --predictions FILE.", str(folder))
     width = 1 if manifest.kind == "regression" else manifest.num_classes
     if num_classes is not None:
         width = check_int("num_classes", num_classes, 1, 1 if manifest.kind == "regression" else MAX_CLASSES)
@@ -58,8 +56,12 @@ def score(
         raise DataError("there is only one class", "Give the model's num_classes.", str(folder))
     rows = np.concatenate([bucket.rows[bucket.rows >= 0] for bucket in manifest.buckets])
     files = find_outputs(check_path("outputs", outputs), manifest, check_int("output", output))
+    if width is None and files[0].suffix == ".bin":  # Two float16 logits would pass for one float32 score.
+        raise DataError("nothing says how wide these outputs are", "Give num_classes; 1 for a score.", str(files[0]))
     predicted = _predict(manifest, files, width, dtype)
     labels = None if manifest.kind == "sentences" else _labels(folder / LABELS, manifest, predicted, width)
+    if labels is None and predictions is None:
+        raise DataError("this export has no labels", "To get its predictions, give --predictions FILE.", str(folder))
     if labels is not None and manifest.kind == "tagging":
         is_word = labels.values != IGNORE
         labels, predicted = labels.select(is_word), predicted.select(is_word)
@@ -87,7 +89,7 @@ def _predict(manifest: ExportManifest, files: list[Path], width: int | None, dty
             width = logits.shape[-1]
             best = logits.max(axis=-1)
             # Some runtimes leave NaN at padding, so a tag is judged only once its label shows that it counts.
-            is_sound = np.isfinite(best) if width == 1 else ~np.isnan(best)
+            is_sound = np.isfinite(best)
             if not each and not is_sound.all():
                 cause = f"the output for row {rows[is_sound.argmin()]} is not a number"
                 raise DataError(cause, "Check the model's precision and the output's dtype.", str(files[batch]))
@@ -96,11 +98,14 @@ def _predict(manifest: ExportManifest, files: list[Path], width: int | None, dty
     return Ragged.from_lengths(np.concatenate(parts), np.concatenate(lengths))
 
 
-def _labels(path: Path, manifest: ExportManifest, like: Ragged, width: int | None) -> Ragged:
+def _labels(path: Path, manifest: ExportManifest, like: Ragged, width: int | None) -> Ragged | None:
+    """None if every class is -1, as in GLUE's test sets."""
     dtype, remedy = np.dtype(manifest.labels or "int64"), "Export again."
     if path.is_symlink() or not path.is_file() or path.stat().st_size != len(like.values) * dtype.itemsize:
         raise DataError("this file is missing, a link, or not of the size that the manifest gives", remedy, str(path))
     values = map_file(path).view(dtype)
+    if manifest.kind == "classification" and (values == -1).all():
+        return None
     is_ignored = (values == IGNORE) & (manifest.kind == "tagging")
     is_sound = np.isfinite(values) if dtype.kind == "f" else is_ignored | ((values >= 0) & (values < (width or 0)))
     if not is_sound.all() or is_ignored.all():

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import codecs
 import glob
-import os
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ from pathlib import Path
 
 import orjson
 
-from tokenway.core.errors import DataError, brief
+from tokenway.core.errors import DataError, check_path
 from tokenway.sources.options import FORMATS, ReadOptions
 from tokenway.sources.streams import COMPRESSIONS, not_utf8, open_bytes
 
@@ -61,9 +60,7 @@ def find_inputs(names: Iterable[object], options: ReadOptions, out: Path) -> lis
 
 
 def _expand(name: object, out: Path) -> list[Path]:
-    if not isinstance(name, str | os.PathLike):
-        raise DataError(f"{brief(name)} is not a path", "Give paths alone, or dicts alone.")
-    path = Path(name).expanduser()
+    path = check_path("an input", name, "Give paths alone, or dicts alone.")
     if path.is_file():
         return [path]
     if path.exists() and not path.is_dir():

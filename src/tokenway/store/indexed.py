@@ -44,10 +44,13 @@ def exactly(values: Array, dtype: DTypeLike) -> Array:
     target = np.dtype(dtype)
     if values.dtype == target:
         return values
+    if np.can_cast(values.dtype, target) and target.itemsize > values.dtype.itemsize:
+        return values.astype(target)
     with np.errstate(invalid="ignore", over="ignore"):
         cast = values.astype(target)
-    is_widened = np.can_cast(values.dtype, target) and target.itemsize > values.dtype.itemsize
-    if not is_widened and (changed := cast != values).any():
+        # A large whole number equals its rounded float, so floats must make the way back. NaN stays NaN.
+        changed = (cast.astype(values.dtype) != values) & (cast == cast) if target.kind == "f" else cast != values
+    if changed.any():
         raise DataError(f"the value {values[changed][0]} does not fit {target}", "Choose a dtype that holds it.")
     return cast
 
@@ -83,8 +86,7 @@ class ColumnWriter:
         write_file(Path(f"{prefix}.bin"), [])
 
     def append(self, rows: Ragged) -> None:
-        values = rows.values.astype(self._dtype, copy=False) if self._dtype.kind == "f" else rows.values
-        values = exactly(values, self._dtype)
+        values = exactly(rows.values, self._dtype)
         with Path(f"{self._prefix}.bin").open("ab") as file:
             self._size += file.write(values.data)
         if self._has_checksum:

@@ -42,7 +42,9 @@ def _open(request: Request) -> Store:
     if path.is_file() and (path.suffix == ".bin" or flat.has_header(path)):
         request.check_no_split()
         return flat.open_shards(request, [path])
-    if matches := [Path(match) for match in glob.glob(str(path)) if match.endswith(".bin")]:  # noqa: PTH207
+    root = next(parent for parent in path.parents if parent.is_dir())  # Its own name may look like a pattern.
+    found = glob.glob(str(path.relative_to(root)), root_dir=root)  # noqa: PTH207
+    if matches := [root / match for match in found if match.endswith(".bin")]:
         return flat.open_shards(request, matches)
     if Path(f"{path}.bin").exists():
         remedy = "Copy it again. For llm.c or nanoGPT data, which has no index, give the .bin file's own name."

@@ -36,7 +36,7 @@ class Store(abc.ABC):
 
     Attributes:
         format: `tokenway`, `megatron`, `fairseq`, `mindspeed`, `llmc` or `nanogpt`.
-        split: the one that was opened, where the path holds several.
+        split: the name of the set, in a format that has one.
         readers: by field.
         options: what `open` was given besides the path.
     """

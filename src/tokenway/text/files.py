@@ -9,7 +9,7 @@ from typing import Any
 
 import orjson
 
-from tokenway.core.errors import DataError, brief, import_extra
+from tokenway.core.errors import DataError, brief, check_path, import_extra
 
 TOKENIZER = "tokenizer.json"
 SETTINGS = "tokenizer_config.json"
@@ -30,7 +30,7 @@ def find_files(source: Any) -> Files:
         return _generation_config_of(source.name_or_path) | _from_transformers(source)
     if not isinstance(source, str | os.PathLike):
         raise DataError(f"{brief(source)} is not a tokenizer", _SOURCES)
-    path = Path(source).expanduser()
+    path = check_path("the tokenizer", source)
     if path.is_file():
         return _read_folder(path.parent) | {TOKENIZER: path.read_bytes()}
     folder = path if path.is_dir() else _hub_folder(str(source))

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import os
 import re
-from pathlib import Path
 
 import orjson
 
-from tokenway.core.errors import DataError, brief
+from tokenway.core.errors import DataError, brief, check_path
 from tokenway.text import files as names
 from tokenway.text.definition import read_definition
 from tokenway.text.files import Files, parse_file, with_eos_token
@@ -59,7 +58,7 @@ def _is_jinja(text: str) -> bool:
 
 def _read(path: str) -> str:
     try:
-        return Path(path).expanduser().read_text(encoding="utf-8-sig")
+        return check_path("chat_template", path).read_text(encoding="utf-8-sig")
     except (OSError, ValueError) as error:
         raise DataError(f"the chat template {brief(path)} can't be read ({error})", _CHOICES) from None
 

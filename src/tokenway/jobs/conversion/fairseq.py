@@ -8,6 +8,7 @@ import numpy as np
 
 from tokenway.core.errors import DataError, brief
 from tokenway.core.ragged import Ragged
+from tokenway.jobs.conversion.echoes import data_files
 from tokenway.jobs.conversion.merged import Merged
 from tokenway.jobs.conversion.target import Files, Settings, as_prefix, pair_files
 from tokenway.store.foreign.dictionary import (
@@ -20,7 +21,7 @@ from tokenway.store.foreign.dictionary import (
     SPECIALS,
     dictionary_of,
 )
-from tokenway.store.foreign.fairseq import later_shards, splits_in
+from tokenway.store.foreign.fairseq import dictionary_name, is_raw, later_shards, splits_in
 from tokenway.store.indexed import DIALECT_CODES, ColumnWriter, write_file
 from tokenway.store.readers import Joined, Reader
 
@@ -44,8 +45,29 @@ class Fairseq(Files):
             self.kept.append("token_type_ids")  # All zeros is what a model assumes without them.
         readers = [store.readers["input_ids"] for store in rows.bases]
         self._is_pair = has_types or any(isinstance(one, Joined) and len(one.parts) == 2 for one in readers)
-        if not self._is_task:
+        if self._is_task:
+            self.check_folder()
+            self._check_other_splits()
+        else:
             self.out = self.out / settings.split if self.out.is_dir() else as_prefix(self.out)
+            self.check_prefix()
+            self.check_not_hidden_by(self.out if is_raw(self.out) else None)
+        self._check_later_shards(self.out / "input0" / settings.split if self._is_task else self.out)
+
+    def _check_other_splits(self) -> None:
+        others = set(splits_in(self.out / "input0")) - {self.settings.split}
+        if others and self._is_pair != bool(others.intersection(splits_in(self.out / "input1"))):
+            own, theirs = ("pairs", "single sentences")[:: 1 if self._is_pair else -1]
+            cause = f"these rows are {own}, and its split {min(others)} has {theirs}"
+            raise DataError(cause, "Choose another folder.", str(self.out))
+
+    def _check_later_shards(self, prefix: Path) -> None:
+        if later := later_shards(prefix):
+            cause = f"{later[min(later)]} lies beside the output, and will be read as a shard of it"
+            read = {str(file).removesuffix(".bin") for store in self.rows.bases for file in data_files(store)}
+            if read.intersection(map(str, later.values())):
+                raise DataError(f"{cause}, so its rows would come twice", "Choose another out.")
+            self.notes.append(f"{cause}.")
 
     def keeps_dtype(self) -> bool:
         """Without a dictionary, fairseq's own choice is the best guide. The legacy form is always int32."""
@@ -72,8 +94,6 @@ class Fairseq(Files):
             column.close()
         if "labels" in self.kept:
             self._write_labels(out.parent, Path(out.name, "label", self.settings.split))
-        if later := later_shards(self.out.parent / prefixes[0]):
-            self.notes.append(f"{later[min(later)]} lies beside the output, and will be read as a shard of it.")
 
     def _parts(self, ids: Reader, start: int, stop: int) -> list[Ragged]:
         """Some rows, as they go into each pair of files."""
@@ -93,14 +113,19 @@ class Fairseq(Files):
         self.notes.append("No dict.txt was written: fairseq takes ids 0 to 3 for <s>, <pad>, </s> and <unk>.")
         return None
 
-    def _write_dictionary(self, draft: Path, prefix: Path, contents: bytes | None) -> None:
+    def _write_dictionary(self, draft: Path, prefix: Path, contents: bytes | None, *, may_grow: bool = False) -> None:
         """A folder's splits share its dictionary, so another one is replaced only along with the last of them."""
-        name = prefix.with_name("dict.txt")
+        name = prefix.with_name(dictionary_name(prefix.name))
         old = self.out.parent / name
-        if contents is None or (old.is_file() and old.read_bytes() == contents):
+        before = old.read_bytes() if old.is_file() else None
+        if contents in (None, before):
             return
-        if old.exists() and not (self.settings.overwrite and splits_in(old.parent) == [prefix.name]):
-            raise DataError("this dictionary differs from the rows' own", "Choose another folder.", str(old))
+        assert contents is not None
+        users = [split for split in splits_in(old.parent) if dictionary_name(split) == name.name]
+        if old.exists() and not (self.settings.overwrite and users in ([], [prefix.name])):
+            if not (may_grow and before and (before.startswith(contents) or contents.startswith(before))):
+                raise DataError("this dictionary differs from the rows' own", "Choose another folder.", str(old))
+            contents = max(before, contents, key=len)
         write_file(draft / name, [contents])
 
     def _write_labels(self, draft: Path, prefix: Path) -> None:
@@ -114,7 +139,8 @@ class Fairseq(Files):
         classes = schema.classes or tuple(map(str, range(labels.max() + 1)))
         for name in (name for name in classes if name in SPECIALS or "\n" in name or "\r" in name):
             raise DataError(f"fairseq's dictionary can't hold the class {brief(name)}", "Rename it.")
-        self._write_dictionary(draft, prefix, self.rows.tokenizer_files.get(LABEL_DICTIONARY) or dictionary_of(classes))
+        names = self.rows.tokenizer_files.get(LABEL_DICTIONARY) or dictionary_of(classes)
+        self._write_dictionary(draft, prefix, names, may_grow=not schema.classes)  # A split may lack the last numbers.
         column = ColumnWriter(draft / prefix, "uint16" if len(classes) < 65_496 else "uint32", "fairseq")
         words = np.column_stack([labels + len(SPECIALS), np.full_like(labels, EOS)])
         column.append(Ragged(words.ravel(), 2 * np.arange(len(labels) + 1)))

@@ -24,6 +24,7 @@ class Megatron(Files):
         self.require(["input_ids"], "Use --to mindspeed, parquet or tokenway.")
         has_modes = MODE in rows.fields and rows.fields[MODE].form == "scalar"
         self.out = as_prefix(self.out)
+        self.check_prefix()
         self.kept = ["input_ids", *[DOCUMENT] * rows.has_documents, *[MODE] * has_modes]
 
     def keeps_dtype(self) -> bool:
@@ -46,6 +47,8 @@ class MindSpeed(Files):
     def __init__(self, rows: Merged, settings: Settings) -> None:
         super().__init__(rows, settings)
         check_choice("dtype, for mindspeed,", settings.dtype or "int32", ["int32"])
+        self.check_prefix()
+        self.check_not_hidden_by(Path(f"{self.out}.idx"))
         if rows.schema.kind not in ("chat", "kto", "preference", "sentences"):
             cause = f"MindSpeed's sets hold chats, preference pairs or prompts, and these are {rows.schema.kind} rows"
             raise DataError(cause, "For pretraining text, which it reads in Megatron's form, use --to megatron.")

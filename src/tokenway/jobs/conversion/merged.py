@@ -24,11 +24,14 @@ class Merged:
     """Attributes:
     bases: the stores on disk, behind any views.
     fields: those that are not dropped.
+    has_documents: `DOCUMENT` is Megatron's, which counts on from one input to the next, and no column of the user's.
     schema: with what any input knows of the tokenizer.
     advance: is told of progress, in tokens.
     """
 
-    def __init__(self, stores: Sequence[Store], dropped: Collection[str], tokenizer: Any) -> None:
+    def __init__(
+        self, stores: Sequence[Store], dropped: Collection[str], tokenizer: Any, *, needs_documents: bool
+    ) -> None:
         if not sum(map(len, stores)):
             raise DataError("there is no row to convert", "Give inputs that hold some.")
         self.stores, self.bases = stores, [base for store in stores for base in store.bases]
@@ -37,19 +40,35 @@ class Merged:
         for name in (name for name in dropped if name not in fields):
             raise DataError(f"there is no column {name!r} to drop", suggest(name, fields))
         self.fields = {name: field for name, field in fields.items() if name not in dropped}
+        is_users = any(
+            store.format == "tokenway" and store.manifest.recognised
+            for store in self.bases
+            if DOCUMENT in store.readers
+        )
+        is_numbered = self.fields.get(DOCUMENT) == Field("int64", "scalar", is_extra=True)
+        self.has_documents = is_numbered and (needs_documents or not is_users)
         self._check_alike()
         known = next((store for store in self.bases if store.schema.vocab_size), self.bases[0])
         self.schema = dataclasses.replace(known.schema, fields=fields)
         self.tokenizer_files, self.tokenizer_fingerprint = known.tokenizer_files, _tokenizer_fingerprint(known)
-        if tokenizer is not None:
-            from tokenway.text.tokenizer import Tokenizer
-
-            loaded = Tokenizer.load(tokenizer)
-            self.schema, self.tokenizer_files = dataclasses.replace(self.schema, **loaded.token_facts), loaded.files
-            self.tokenizer_fingerprint = loaded.fingerprint
         ids = [names[0] for names in self.schema.sequences]
+        ids = [name for name in ids if name in self.fields] or ids
         self._sizes = [functools.reduce(np.add, map(store.lengths, ids)) for store in stores]
         self.tokens = sum(int(sizes.sum(dtype=np.int64)) for sizes in self._sizes)
+        if tokenizer is not None:
+            self._adopt(tokenizer, ids, known)
+
+    def _adopt(self, tokenizer: Any, ids: Collection[str], known: Store) -> None:
+        from tokenway.text.tokenizer import Tokenizer
+
+        loaded = Tokenizer.load(tokenizer)
+        if self.tokenizer_fingerprint not in (None, loaded.fingerprint):
+            raise DataError("this store has a tokenizer of its own", "Leave out tokenizer.", str(known.path))
+        if (largest := max(self.span(name)[1] for name in ids)) >= loaded.vocab_size:
+            cause = f"the rows hold the id {largest}, and {loaded.name} has {loaded.vocab_size:,} tokens"
+            raise DataError(cause, "Give the tokenizer that made them.")
+        self.schema = dataclasses.replace(self.schema, **loaded.token_facts)
+        self.tokenizer_files, self.tokenizer_fingerprint = loaded.files, loaded.fingerprint
 
     def __len__(self) -> int:
         return sum(map(len, self.stores))
@@ -91,10 +110,6 @@ class Merged:
         )
         lows, highs = zip(*((part.min(initial=0).item(), part.max(initial=0).item()) for part in values), strict=True)
         return min(lows), max(highs)
-
-    @property
-    def has_documents(self) -> bool:
-        return self.fields.get(DOCUMENT) == Field("int64", "scalar", is_extra=True)
 
     @functools.cached_property
     def documents(self) -> Array:

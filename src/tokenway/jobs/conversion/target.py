@@ -74,17 +74,31 @@ class Files(Target):
     def write(self, out: Path) -> None:
         """Write everything, with `out` in place of `self.out`."""
 
+    def check_not_hidden_by(self, other: Path | None) -> None:
+        if other is not None and other.exists():
+            raise DataError("this would be opened in place of the output", "Choose another out.", str(other))
+
+    def check_prefix(self) -> None:
+        if self.out.is_dir():
+            remedy = f"Give the start of the files' names, such as {self.out / 'corpus'}."
+            raise DataError(f"this is a folder, and {self.format} data has a prefix", remedy, str(self.out))
+
+    def check_folder(self) -> None:
+        if self.out.is_file():
+            raise DataError("this is a file, where a folder is needed", "Choose another out.", str(self.out))
+        self.check_not_hidden_by(Path(f"{self.out}.idx"))
+
     def publish(self) -> None:
-        with draft_folder(self.out.parent, self.out.name) as draft:
+        # A folder may be another disk's, to which nothing outside it can be renamed.
+        home = self.out if self.out.is_dir() else self.out.parent
+        with draft_folder(home, self.out.name) as draft:
             old = [path for path in self.replaced() if os.path.lexists(path)]
             for path in old:
                 if path.is_dir() or not self.settings.overwrite:
                     remedy = "Choose another out" + ", or give overwrite=True (--overwrite)" * (not path.is_dir())
                     raise DataError("this exists already", f"{remedy}.", str(path))
             self.write(draft / self.out.name)
-            for path in old:
-                path.unlink()
-            move_into(draft, self.out.parent)
+            move_into(draft / self.out.name if home == self.out else draft, home, old)
 
 
 def as_prefix(out: Path) -> Path:

@@ -13,7 +13,7 @@ from tokenway.core.ragged import Array
 from tokenway.core.schema import Schema
 from tokenway.jobs.fixed.manifest import INPUT_NAME, MAX_INPUTS
 
-SOURCES = ("input_ids", "attention_mask", "token_type_ids", "position_ids", "lengths", "labels")
+SOURCES = ("input_ids", "attention_mask", "token_type_ids", "position_ids", "lengths", "labels", "label")
 DTYPES = ("int64", "int32", "int16", "int8", "uint64", "uint32", "uint16", "uint8", "bool", "float32", "float16")
 UNLABELLED = ("text", "sentences", "spans")  # The kinds whose batches get no `labels`.
 
@@ -32,6 +32,7 @@ def choose_inputs(
     """Each input's `source` and `dtype`, by its name."""
     if inputs is None:
         inputs = ["input_ids", "attention_mask", *["token_type_ids"] * ("token_type_ids" in schema.fields)]
+        inputs += ["label"] * (schema.kind == "kto")
     if isinstance(inputs, Mapping):
         inputs = [f"{source}={name}" for source, name in inputs.items()]
     sources: dict[str, str] = {}
@@ -48,6 +49,8 @@ def choose_inputs(
         raise DataError(f"there are {len(sources)} inputs", f"Give from 1 to {MAX_INPUTS}, such as input_ids.")
     if "labels" in sources.values() and schema.kind in UNLABELLED:
         raise DataError(f"{schema.kind} rows have no labels to give as an input", "Leave them out.")
+    if "label" in sources.values() and schema.kind != "kto":
+        raise DataError(f"label is KTO's verdict, and these are {schema.kind} rows", "Did you mean 'labels'?")
     dtypes = dict(dtype) if isinstance(dtype, Mapping) else {"*": dtype}
     for name, given in dtypes.items():
         check_choice("the input that a dtype is for", name, (*sources, "*"))
@@ -60,11 +63,13 @@ def choose_inputs(
     return chosen
 
 
-def array_of(batch: Batch, source: str) -> Array:
+def array_of(batch: Batch, source: str, position_offset: int) -> Array:
     """Also those that a model may insist on, though the collator has no need to give them."""
-    if source in batch:
-        return batch[source]
     mask = batch["attention_mask"]
     if source == "position_ids":
-        return positions_of(mask)
+        return positions_of(mask) + position_offset * mask
+    if source == "label":
+        return np.maximum(batch[source], 0)  # Filler has none.
+    if source in batch:
+        return batch[source]
     return batch.sequence_lengths if source == "lengths" else np.zeros_like(mask)

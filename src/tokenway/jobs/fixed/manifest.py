@@ -80,7 +80,9 @@ class ExportManifest:
     def shape(self, bucket: Bucket, source: str) -> tuple[int, ...]:
         """A preference batch has its chosen rows, and then its rejected ones."""
         lines = bucket.rows.shape[1] * (2 if self.kind == "preference" else 1)
-        is_scalar = source == "lengths" or (source == "labels" and self.kind in ("classification", "regression"))
+        is_scalar = source in ("lengths", "label") or (
+            source == "labels" and self.kind in ("classification", "regression")
+        )
         return (lines,) if is_scalar else (lines, bucket.length)
 
     def to_bytes(self) -> bytes:

@@ -42,7 +42,9 @@ def open_split(request: Request, prefix: Path, first: Column | None, *, combine:
     ids = _join_shards(request, prefix, dictionary, combine=combine, first=first)
     facts = dictionary.token_facts() if dictionary else {}
     files = {DICTIONARY: dictionary.contents} if dictionary else {}
-    return ForeignStore(request.path, "fairseq", "text", {"input_ids": ids}, None, files, **facts)
+    store = ForeignStore(request.path, "fairseq", "text", {"input_ids": ids}, None, files, **facts)
+    store.split = prefix.name
+    return store
 
 
 def open_sentence_task(request: Request) -> ForeignStore:
@@ -53,7 +55,7 @@ def open_sentence_task(request: Request) -> ForeignStore:
     split = request.choose(splits, lambda name: _exists(folder / "input0" / name))
     dictionary = _load(request, folder / "input0" / "dict.txt")
     # fairseq reads both sentences with the first one's dictionary.
-    inputs = ["input0", "input1"] if (folder / "input1").exists() else ["input0"]
+    inputs = ["input0", "input1"] if set(names_in(folder / "input1")) - {DICTIONARY} else ["input0"]
     parts = [_join_shards(request, folder / name / split, dictionary, combine=combine) for name in inputs]
     readers: dict[str, Reader] = {"input_ids": Joined(parts, (BOS, EOS))}
     kind, files, labels = "sentences", {DICTIONARY: dictionary.contents}, folder / "label" / split
@@ -93,8 +95,10 @@ def splits_in(folder: Path) -> list[str]:
 
 
 def later_shards(prefix: Path) -> dict[int, Path]:
-    """The numbered shards that lie beside a split."""
+    """The numbered shards that lie beside a split. `part11` is none of `part1`'s."""
     split, languages, _ = _name_parts(prefix.name)
+    if split[-1:].isdigit():
+        return {}
     pattern = re.compile(rf"({re.escape(split)}([1-9][0-9]{{0,8}}){re.escape(languages)})(\.bin|\.idx)?")
     found = filter(None, map(pattern.fullmatch, names_in(prefix.parent)))
     return {int(match[2]): prefix.with_name(match[1]) for match in found if not prefix.with_name(match[0]).is_dir()}
@@ -116,9 +120,14 @@ def _exists(prefix: Path) -> bool:
     return any(Path(f"{prefix}{suffix}").exists() for suffix in ("", ".idx", ".bin"))
 
 
+def dictionary_name(split: str) -> str:
+    """Each language of a translation set has its own."""
+    return f"dict.{language}.txt" if (language := _name_parts(split)[2]) else DICTIONARY
+
+
 def _dictionary_file(prefix: Path) -> Path:
-    of_language = prefix.with_name(f"dict.{_name_parts(prefix.name)[2]}.txt")
-    return of_language if of_language.exists() else prefix.with_name("dict.txt")
+    own = prefix.with_name(dictionary_name(prefix.name))
+    return own if own.exists() else prefix.with_name(DICTIONARY)
 
 
 def _load(request: Request, file: Path) -> Dictionary:
@@ -126,8 +135,7 @@ def _load(request: Request, file: Path) -> Dictionary:
 
 
 def _shards(prefix: Path, *, combine: bool) -> list[Path]:
-    prefixes = {name.removesuffix(".idx") for name in names_in(prefix.parent)}
-    later = later_shards(prefix) if combine and not _is_later_shard(prefix.name, prefixes) else {}
+    later = later_shards(prefix) if combine else {}
     if later and max(later) != len(later):
         gap = next(number for number in itertools.count(1) if number not in later)
         cause = f"shard {gap} is missing, though {later[max(later)].name} is there"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 import struct
 from pathlib import Path
@@ -24,7 +25,7 @@ _EVALUATION_MAGIC = 20240522
 _MAGICS = (*(magic for magic, _ in LLMC_FORMS.values()), _EVALUATION_MAGIC)
 _LONGEST_ROW = 1 << 30
 _TOKENS_AT_ONCE = 1 << 18
-_SPLITS = ("train", "val", "valid", "validation", "dev", "test")
+_SPLITS = ("train", "training", "val", "valid", "validation", "dev", "eval", "test")
 
 
 def has_header(file: Path) -> bool:
@@ -32,13 +33,7 @@ def has_header(file: Path) -> bool:
 
 
 def open_shards(request: Request, files: list[Path]) -> ForeignStore:
-    words = {file: re.split(r"[_.-]", file.stem) for file in files}
-    sets = {file: next((word for word in words[file] if word in _SPLITS), "") for file in files}
-    split = request.split
-    if split is not None or len(set(sets.values())) > 1:
-        names = sorted({name or file.stem for file, name in sets.items()})
-        split = request.choose(names, lambda name: any(name in (file.stem, *words[file]) for file in files))
-        files = [file for file in files if split in (file.stem, *words[file])]
+    split, files = _one_set(request, files)
     files.sort(key=lambda file: re.sub(r"\d+", lambda number: number[0].zfill(20), str(file)))
     shards = [_tokens(request, file) for file in files]
     format, first = shards[0]
@@ -53,6 +48,26 @@ def open_shards(request: Request, files: list[Path]) -> ForeignStore:
     store = ForeignStore(request.path, format, "text", {"input_ids": Sharded.of(columns)}, eos_id=request.separator)
     store.split = split
     return store
+
+
+def _one_set(request: Request, files: list[Path]) -> tuple[str | None, list[Path]]:
+    """Shards of one set differ only in their numbers. A glob may join several sets, but not several splits."""
+    names = {file: re.sub(r"[_.-]*\d+", "", file.stem) or "0" for file in files}
+    words = {file: re.findall(r"[^\W\d_]+", file.stem.lower()) for file in files}
+    splits = {file: next((word for word in reversed(words[file]) if word in _SPLITS), "") for file in files}
+    is_told_by_split = len(set(splits.values())) == len(set(names.values())) or not request.path.is_dir()
+    choices = {file: splits[file] or names[file] if is_told_by_split else names[file] for file in files}
+    if (split := request.split) is not None:
+        ways = ([choices[f] == split for f in files], [splits[f] == split.lower() for f in files],
+                [split in (f.stem, names[f], *re.split(r"[_.-]", f.stem)) for f in files])  # fmt: skip
+        chosen = list(itertools.compress(files, next(filter(any, ways), ())))
+        request.choose(sorted(set(choices.values())), lambda _: bool(chosen))
+        files = chosen
+    if len({(names if request.path.is_dir() else splits)[file] for file in files}) > 1:
+        listed = ", ".join(sorted({choices[file] for file in files})[:20])
+        remedy = f"Choose one with split (--split): {listed}; or give a glob."
+        raise DataError("this holds several sets", remedy, str(request.path))
+    return split or splits[files[0]] or None, files
 
 
 def _tokens(request: Request, file: Path) -> tuple[str, Array]:
