@@ -190,7 +190,7 @@ def test_spans_as_a_list_or_dense_follow_the_padding():
 
 def test_masking_follows_bert_and_is_seeded_by_position():
     rows = [{"input_ids": [2, *range(10, 4010), 3]}] * 5
-    batch = tw.collate(rows, **MASKING)
+    batch = tw.collate(rows, position=0, **MASKING)
     chosen, original = batch["labels"] != -100, np.array([row["input_ids"] for row in rows])
     assert not chosen[:, [0, -1]].any() and batch.num_items == chosen.sum()
     assert (batch["labels"] == original)[chosen].all() and (batch["input_ids"] == original)[~chosen].all()

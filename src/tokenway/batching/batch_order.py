@@ -56,6 +56,12 @@ class BatchOrder(Cursor):
             assert view is not None
             return view.sizes(rows, epoch).sum(axis=0)
 
+        def cost(rows: Array, epoch: int) -> Array:
+            if given is not None or view is None or not padded:
+                return measure(rows, epoch)
+            sizes = view.sizes(rows, epoch)
+            return sizes.max(axis=0) * len(sizes)  # A pair's sides are padded alike.
+
         def shuffle(positions: Array, seed: int, epoch: int) -> Array:
             return shuffled(positions, size, seed, epoch) if view is None else view.shuffled(positions, seed, epoch)
 
@@ -64,7 +70,7 @@ class BatchOrder(Cursor):
                 return xxhash.xxh3_64_hexdigest(given.astype(np.int64).data)
             return None if view is None else view.fingerprint
 
-        order = Order(Rows(size, shuffle, measure, measure, bool(padded), has_filler=False), settings)
+        order = Order(Rows(size, shuffle, measure, cost, bool(padded), has_filler=False), settings)
         super().__init__(order, settings.consumed_samples, fingerprint)
         self._start = (self.epoch, self.position)
 

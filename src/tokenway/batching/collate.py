@@ -7,14 +7,15 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from tokenway.batching.collator import Collator
-from tokenway.batching.dicts import Columns, Parsed, columns_of, depth, parse
+from tokenway.batching.dicts import Columns, Parsed, columns_of, depth, parse, parse_rows
 from tokenway.batching.listed import Listed
 from tokenway.batching.options import COLLATE_OPTIONS
 from tokenway.core.batch import Batch
 from tokenway.core.errors import DataError, check_int, check_options
-from tokenway.core.schema import KINDS, Field, Schema
+from tokenway.core.schema import Field, Schema
 
 _OPTIONS = dict.fromkeys((*COLLATE_OPTIONS, "kind", "extras", "position"))
 
@@ -26,7 +27,7 @@ def collate(
     *,
     kind: str | None = None,
     extras: Collection[str] = (),
-    position: int = 0,
+    position: int | None = None,
     **options: Any,
 ) -> Batch:
     """A batch from dicts of lists, arrays or tensors: a `collate_fn` or `data_collator`.
@@ -40,21 +41,25 @@ def collate(
         kind: for other rows, if fields don't say: `tagging` (which looks like `chat`), `sentences` (like `text` or
             `prefix_lm`) and `seq2seq` (like `chat`, if every row's labels are as long as its ids).
         extras: array fields to keep from the model.
-        position: the first row's place in the run, which seeds masking.
+        position: the first row's place in the run, which seeds masking. By default all the batch's ids do.
         **options: see `CollateOptions`.
     """
     check_options(options, _OPTIONS)
     columns = columns_of(rows)
     if (schema := getattr(rows[0], "schema", None)) is not None:
-        kind, pad_id = kind or _own_kind(schema, columns), schema.pad_id if pad_id is None else pad_id
+        pad_id = schema.pad_id if pad_id is None else pad_id
         facts = {name: getattr(schema, name) for name in ("mask_id", "vocab_size", "special_ids")}
+        facts["span_types"] = len(schema.classes or ())
         options = {name: value for name, value in facts.items() if value} | options
     options["pad_id"], options["layout"] = 0 if pad_id is None else pad_id, layout
-    extras = (extras,) if isinstance(extras, str) else extras
     if "input_ids" in columns and depth(columns["input_ids"][0]) == 2:
-        return _collate_choices(columns, extras, options)
-    parsed = parse(columns, kind, extras, is_masked=bool(options.get("mlm_probability")))
-    collator, position = _collator_for(parsed, options), check_int("position", position)
+        return _collate_choices(columns, (extras,) if isinstance(extras, str) else extras, options)
+    is_masked = bool(options.get("mlm_probability"))
+    parsed = parse_rows(columns, rows[0], kind, extras, is_masked=is_masked)
+    collator = _collator_for(parsed, options)
+    if position is None:  # Shuffling then gives a row another mask in each epoch.
+        position = xxhash.xxh3_64_intdigest(parsed.values["input_ids"].values.data) >> 2 if is_masked else 0
+    position = check_int("position", position)
     if not collator.has_limit:
         indices = np.arange(len(rows))
         return collator.gather(collator.prepare(parsed.pieces(), indices, position), indices)
@@ -67,14 +72,8 @@ def collate(
     return batch
 
 
-def _own_kind(schema: Schema, columns: Columns) -> str | None:
-    """Unless the rows have gained or lost labels since, as a window's have."""
-    needed = KINDS[schema.kind].keys()
-    return schema.kind if needed <= columns.keys() and ("labels" in columns) == ("labels" in needed) else None
-
-
 def _collator_for(parsed: Parsed, options: dict[str, Any]) -> Collator:
-    shape = parsed.kind, tuple(parsed.fields.items()), parsed.bounds is not None, parsed.is_joined
+    shape = parsed.kind, tuple(parsed.fields.items()), parsed.bounds is not None, parsed.has_packs
     try:
         return _kept_collator(*shape, **options)
     except TypeError:  # An option is a list or a dict, which can't be a key.
@@ -83,9 +82,9 @@ def _collator_for(parsed: Parsed, options: dict[str, Any]) -> Collator:
 
 @functools.lru_cache(maxsize=64, typed=True)  # Checking the options takes as long as collating a small batch.
 def _kept_collator(
-    kind: str, fields: tuple[tuple[str, Field], ...], is_packed: bool, is_joined: bool, **options: Any
+    kind: str, fields: tuple[tuple[str, Field], ...], is_packed: bool, has_packs: bool, **options: Any
 ) -> Collator:
-    return Collator(Schema(kind, dict(fields)), is_packed, is_joined, options)
+    return Collator(Schema(kind, dict(fields)), is_packed, has_packs, options)
 
 
 def _collate_choices(columns: Columns, extras: Collection[str], options: dict[str, Any]) -> Batch:

@@ -13,13 +13,13 @@ from tokenway.batching.layout import Layout, Placement
 from tokenway.batching.masking import Masker
 from tokenway.batching.nested import pad_nested, span_targets
 from tokenway.batching.options import CAUSAL, PACKABLE, CollateOptions
-from tokenway.batching.pieces import OBJECT, Pieces, count_labels, round_up, sum_by, values_of
+from tokenway.batching.pieces import OBJECT, Pieces, count_labels, round_up, sum_by, unmovable_fields, values_of
 from tokenway.batching.view import View
 from tokenway.core.batch import IGNORE, Batch
 from tokenway.core.errors import DataError, check_int
 from tokenway.core.ragged import Array, Ragged
 from tokenway.core.rows import Spans
-from tokenway.core.schema import Schema
+from tokenway.core.schema import Field, Schema
 
 
 class Collator:
@@ -28,12 +28,12 @@ class Collator:
     A job needs three calls: `Collator.of(view, ...)`, `fit(view)`, then `take(fitted, indices)` for each batch.
     """
 
-    def __init__(self, schema: Schema, is_packed: bool, is_joined: bool, options: Mapping[str, Any]) -> None:
-        is_pack, kind = is_packed and not is_joined, schema.kind
-        self._options = settings = CollateOptions.checked(options, "flat" if is_pack else "padded")
+    def __init__(self, schema: Schema, is_packed: bool, has_packs: bool, options: Mapping[str, Any]) -> None:
+        kind = schema.kind
+        self._options = settings = CollateOptions.checked(options, "flat" if has_packs else "padded")
         is_megatron = settings.layout == "megatron"
         is_flat = settings.layout == "flat" or (
-            is_megatron and (is_pack if settings.packed is None else settings.packed)
+            is_megatron and (has_packs if settings.packed is None else settings.packed)
         )
         self._schema, self.layout = schema, Layout(settings, is_flat=is_flat)
         self._masker = Masker(schema, settings) if settings.mlm_probability else None
@@ -47,11 +47,12 @@ class Collator:
         if settings.dense_spans and (kind != "spans" or not (settings.span_types or schema.classes)):
             raise DataError("dense_spans needs rows with spans, and the number of their types", "Give span_types.")
         self._span_types = (settings.span_types or len(schema.classes or ())) if settings.dense_spans else None
-        # Restarting positions keep sequences apart only in causal models.
-        needs_mask = (is_flat or is_packed) and not is_megatron and (kind not in CAUSAL or bool(self._masker))
+        # Positions keep sequences apart only in causal models, if they restart; in Megatron, only boundaries do.
+        restarts = kind in CAUSAL and not self._masker and "position_ids" not in schema.sequences[0]
+        needs_mask = has_packs and not is_flat if is_megatron else (is_flat or is_packed) and not restarts
         self._mask_4d = needs_mask if settings.mask_4d is None else settings.mask_4d
         if self._mask_4d and settings.cp_size > 1:
-            raise DataError("a 4-D mask can't be sliced for context parallelism", "Leave out mask_4d.")
+            raise DataError("a 4-D mask can't be sliced for context parallelism", "Give packed=True, or mask_4d=False.")
         # An encoder-decoder would hand `position_ids` to its decoder too.
         is_moved = kind != "seq2seq" and (settings.padding_side == "left" or settings.position_offset > 0)
         self._gives_positions = is_megatron or is_moved
@@ -59,24 +60,30 @@ class Collator:
         self._sides = ("chosen_", "rejected_") if kind == "preference" else ("",)
         # The padding of each field that has a value for each token.
         names = [name.removeprefix(self._sides[0]) for name in schema.sequences[0]]
-        self._fills = {name: int(settings.pad_values.get(name, 0)) for name in names} | {"input_ids": self._pad_id}
+        fills = {name: settings.pad_values.get(name, 0) for name in names} | {"input_ids": self._pad_id}
+        self._floats = [name for name in names[1:] if name != "labels" and schema.fields[name] == Field("float32")]
+        # Floats are copied as their bits.
+        self._fills = {k: int(np.float32(v).view(np.int32) if k in self._floats else v) for k, v in fills.items()}
         self._fills |= {"labels": IGNORE} if kind in PACKABLE or self._masker else {}
         in_sequences = {name for names in schema.sequences for name in names}
         self._others = {name: field for name, field in schema.fields.items() if name not in in_sequences}
-        for name, field in self._others.items() if settings.padding_side == "left" else ():
-            if field.dtype == OBJECT and not field.is_extra and name != "labels":
-                cause = f"padding on the left moves the tokens, and {name} would not move with them"
-                raise DataError(cause, "Pad on the right, or name the field in extras.")
+        for name in unmovable_fields(schema) if settings.padding_side == "left" else ():
+            cause = f"padding on the left moves the tokens, and {name} would not move with them"
+            raise DataError(cause, "Pad on the right, or name the field in extras.")
 
     @classmethod
     def of(cls, view: View, **options: Any) -> Collator:
-        return cls(view.schema, view.is_packed, view.is_joined, options)
+        return cls(view.schema, view.is_packed, view.has_packs, options)
 
     def fit(self, view: View, max_tokens: int | None = None) -> View:
         """`view` after the overflow rule, if a width or a batch's `max_tokens` limits its rows."""
         options, limits = self._options, [*self._options.widths[-1:]]
         if budget := min(filter(None, (max_tokens, options.total_length)), default=None):
             each = budget // (1 if view.is_packed else len(view.schema.sequences))
+            if self.layout.pads_rows and (widths := options.widths):  # A row costs its whole bucket.
+                if each < widths[0]:
+                    raise DataError(f"a row takes at least {widths[0]:,} places, over max_tokens", "Raise max_tokens.")
+                each = max(width for width in widths if width <= each)
             limits.append(max(each // self.layout.multiple * self.layout.multiple, 1))
         if not limits and options.overflow != "error":
             raise DataError(f"overflow is {options.overflow!r}, but nothing limits a row", "Give length or buckets.")
@@ -89,6 +96,12 @@ class Collator:
             most = view.length * check_int("batch_size", batch_size, 1) if view.length and batch_size else None
             limits += [] if most and most <= total else [total]
         return min(limits) // self.layout.multiple * self.layout.multiple if limits else None
+
+    def most_rows(self, view: View, batch_size: int | None) -> int | None:
+        """In a batch that is filled up to a budget. Its padding is a sequence too."""
+        if not self._options.max_sequences or view.is_packed or not self.layout.is_flat:
+            return batch_size
+        return batch_size or max((self._options.max_sequences - 1) // len(self._sides), 1)
 
     def costs(self, view: View, indices: Array, epoch: int) -> Array:
         """The places that each row takes in a batch of rows like it."""
@@ -128,7 +141,7 @@ class Collator:
             ids, is_target = fields["input_ids"].read(), fields["token_type_ids"].read().values != 0
             fields["labels"] = Spans.of(Ragged(np.where(is_target, ids.values.astype(np.int64), IGNORE), ids.offsets))
         for name, spans in fields.items():
-            if name not in self._others and spans.dtype not in READABLE:
+            if spans.dtype not in READABLE and name not in self._others and name not in self._floats:
                 fields[name] = spans.astype(np.int64)
         if self._schema.kind == "text":
             fields.setdefault("labels", fields["input_ids"])
@@ -204,6 +217,8 @@ class Collator:
                 _place(fields[name], placement, int(has_edges or self._is_shifted), int(self._is_shifted), IGNORE, out)
                 if pads_left and not self._is_shifted:
                     out[placement.starts[placement.starts % placement.shape[1] > 0]] = IGNORE
+        for name in self._floats:
+            inputs[name] = inputs[name].astype(np.int32).view(np.float32)
         if self._mask_4d:
             is_prefix = inputs["token_type_ids"] == 0 if self._schema.kind == "prefix_lm" else None
             inputs["attention_mask"] = layout.mask_4d(placement, is_causal=self._is_causal, is_prefix=is_prefix)
@@ -235,7 +250,7 @@ class Collator:
 
     def _count_batch(self, inputs: Mapping[str, Any], rows: Array) -> int:
         if "labels" not in self._fills and self._schema.kind != "seq2seq":
-            return int(np.count_nonzero(rows >= 0)) if "labels" in inputs or "spans" in inputs else 0
+            return int(np.count_nonzero(rows >= 0)) * self._schema.has_row_targets
         return count_trained(inputs["labels"], int(self._is_causal and not self._is_shifted))
 
     def _for_megatron(self, inputs: dict[str, Any], placement: Placement) -> dict[str, Any]:

@@ -15,9 +15,9 @@ from tokenway.batching.pieces import OBJECT, Pieces
 from tokenway.batching.python_ints import ragged_ints
 from tokenway.core.batch import IGNORE
 from tokenway.core.errors import DataError, brief, check_choice
-from tokenway.core.ragged import Array, Ragged
+from tokenway.core.ragged import Array, Ragged, on_host
 from tokenway.core.rows import Spans
-from tokenway.core.schema import KINDS, Field
+from tokenway.core.schema import KINDS, Field, Schema
 
 Columns = dict[str, list[Any]]
 
@@ -28,13 +28,18 @@ _MODEL_SCALARS = ("labels", "start_positions", "end_positions", "next_sentence_l
 
 
 class Parsed(NamedTuple):
-    """`fields` and `values` have an entry for each example; `bounds` says which examples share a packed row."""
+    """`fields` and `values` have an entry for each example; `bounds` says which examples share a packed row.
+
+    `origin` is the schema of the store or view that the rows were read from.
+    """
 
     kind: str
     fields: dict[str, Field]
     values: dict[str, Ragged]
     bounds: Array | None
     is_joined: bool
+    has_packs: bool
+    origin: Schema | None = None
 
     def pieces(self, indices: Array | None = None) -> Pieces:
         """The rows at `indices`, or all of them."""
@@ -69,6 +74,22 @@ def depth(value: Any) -> int:
     return getattr(value, "ndim", 0)
 
 
+def parse_rows(columns: Columns, first: Any, kind: str | None, extras: Collection[str], *, is_masked: bool) -> Parsed:
+    """`parse`, with what the `first` row knows if it was read from a store or a view."""
+    extras = (extras,) if isinstance(extras, str) else extras
+    if (schema := getattr(first, "schema", None)) is None:
+        return parse(columns, kind, extras, is_masked=is_masked)
+    if is_masked and schema.kind == "text" and columns.pop("next_label", None):  # A window's labels are causal.
+        columns.pop("labels", None)
+    needed = KINDS[schema.kind].keys()
+    # Unless the rows have gained or lost labels since, as a window's have.
+    if kind is None and needed <= columns.keys() and ("labels" in columns) == ("labels" in needed):
+        kind = schema.kind
+    extras = [*extras, *(name for name, field in schema.fields.items() if field.is_extra)]
+    parsed = parse(columns, kind, extras, is_masked=is_masked)
+    return Parsed(*parsed[:-2], parsed.has_packs or (first.has_packs and parsed.bounds is not None), schema)
+
+
 def parse(
     columns: Columns, kind: str | None = None, extras: Collection[str] = (), *, is_masked: bool = False
 ) -> Parsed:
@@ -89,6 +110,8 @@ def parse(
         fields[name], values[name] = _read(name, columns.pop(name), form, is_float=guess == "regression")
     if kind is None and not is_joined and guess == "chat" and not _aligned(values["labels"], values["input_ids"]):
         guess = "chat" if (values["labels"].values == IGNORE).any() else "seq2seq"
+    if "labels" in columns and guess != "sentences" and "labels" not in extras:
+        raise DataError(f"{guess} rows make their own labels", "Leave out the labels, or give another kind.")
     for name, column in columns.items():
         fields[name], values[name] = _read_other(name, column, values.get("input_ids"), guess, name in extras)
     for name, field in fields.items() if not is_joined else ():
@@ -98,7 +121,7 @@ def parse(
             row = int(np.argmax(values[name].lengths != values[ids].lengths))
             cause = f"it has {len(values[ids][row])} {ids} and {len(values[name][row])} {name}"
             raise DataError(cause, "Give one for each token, or kind='seq2seq' for an encoder-decoder.", f"row {row}")
-    return Parsed(guess, fields, values, bounds, is_joined)
+    return Parsed(guess, fields, values, bounds, is_joined, bounds is not None and not is_joined)
 
 
 def _aligned(first: Ragged, second: Ragged) -> bool:
@@ -172,6 +195,12 @@ def _read_other(name: str, column: list[Any], ids: Ragged | None, kind: str, is_
         with contextlib.suppress(DataError):
             if _aligned(values := ragged_ints(column, name), ids):
                 return _TOKENS, values
+        with contextlib.suppress(DataError):  # Such as weights or advantages.
+            arrays = list(map(on_host, column))
+            kinds = {array.dtype.kind for array in arrays if array.size}
+            if kinds <= set("biuf") and [array.shape for array in arrays] == [(n,) for n in ids.lengths.tolist()]:
+                field = Field("float32") if "f" in kinds else _TOKENS
+                return field, Ragged.from_rows(arrays, field.dtype)
     try:
         pickles = [pickle.dumps(value) for value in column]
     except (pickle.PicklingError, TypeError, AttributeError) as error:

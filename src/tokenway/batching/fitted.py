@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tokenway.batching.options import CAUSAL
-from tokenway.batching.pieces import Pieces, round_up
+from tokenway.batching.pieces import Pieces, round_up, unmovable_fields
 from tokenway.batching.view import View
 from tokenway.core import overflow
 from tokenway.core.batch import Losses
@@ -33,6 +33,9 @@ def fit_rows(source: View, limit: int, rule: str, *, together: bool = False, mul
     if rule == "error":
         remedy = "Raise the limit, or choose an overflow rule: drop, truncate, cut or (for text) split."
         raise DataError(f"{cause} (rows that are too long: {len(too_long):,})", remedy, place)
+    for name in unmovable_fields(source.schema) if rule != "drop" else ():
+        remedy = "Use overflow='drop', or name the field in extras."
+        raise DataError(f"{cause}, and its {name} would not be cut along with them", remedy, place)
     has_turns = source.schema.kind in CAUSAL and source.schema.kind != "text"
     if rule == "truncate" and not has_turns and not source.schema.special_ids:
         remedy = "Use overflow='cut', or give a list of rows its special_ids."
@@ -46,7 +49,7 @@ def fit_rows(source: View, limit: int, rule: str, *, together: bool = False, mul
 class Fitted(View):
     def __init__(self, source: View, limit: int, rule: str, sizes: Array, too_long: Array) -> None:
         self._source, self._limit, self._rule, self.schema = source, limit, rule, source.schema
-        self.stores = source.stores
+        self._inherit(source)
         tokens, copies = int(sizes.sum()), np.ones(len(source), np.int64)
         self._trained = np.full(len(source), -1)  # Of each row that is cut.
         copies[too_long] = -(-sizes[0, too_long] // limit) if rule == "split" else 0

@@ -93,10 +93,16 @@ class Layout:
             cause = f"the batch has {used:,} tokens, over {min(width, 2**31 - 1):,}"
             raise DataError(cause, "Use smaller batches, or give a loader max_tokens.")
         starts = edges[:-1]
-        if used < width:  # Padding makes sequences of its own, none so long that the model lacks its positions.
-            step = round_up(self.allowed_widths[0] if self.allowed_widths else _most(lengths) or 1, self.align)
+        if used < width:  # Padding makes sequences of its own.
+            step = self._padding_positions(lengths)
+            if (room := (self._options.max_sequences or 0) - len(lengths)) > 0:
+                step = max(step, round_up(-(-(width - used) // room), self.align))
             edges = np.concatenate([edges, np.arange(used + step, width, step), [width]])
         return Placement((1, width), starts, lengths, edges)
+
+    def _padding_positions(self, lengths: Array) -> int:
+        """As many as the model is sure to have."""
+        return round_up(self.allowed_widths[0] if self.allowed_widths else _most(lengths) or 1, self.align)
 
     def write_positions(self, placement: Placement, out: Array) -> None:
         (lines, width), starts, lengths, edges = placement
@@ -105,6 +111,13 @@ class Layout:
         elif self.is_megatron:
             lengths = np.full(lines, width)
         place_ramps(starts, lengths, self._options.position_offset, 1, out)
+        if (
+            edges is not None and self.is_flat and self._options.max_sequences
+        ):  # It may have made the padding's sequences longer.
+            padding = out[edges[len(placement.lengths)] :]
+            padding.clip(
+                max=self._options.position_offset + self._padding_positions(placement.lengths) - 1, out=padding
+            )
 
     def boundaries(self, placement: Placement) -> dict[str, Any]:
         """What variable-length attention kernels take, under the names of transformers or of Megatron."""

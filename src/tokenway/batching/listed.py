@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Iterable
 from typing import Any
@@ -10,10 +11,12 @@ import numpy as np
 import xxhash
 
 from tokenway.batching.dicts import Parsed
+from tokenway.batching.nested import pad_nested
 from tokenway.batching.options import checked_ids
-from tokenway.batching.pieces import OBJECT, Pieces, count_labels, sum_by
+from tokenway.batching.pieces import OBJECT, Pieces, count_labels, sum_by, values_of
 from tokenway.batching.view import View
 from tokenway.core.ragged import Array
+from tokenway.core.rows import Spans
 from tokenway.core.schema import Schema
 
 
@@ -24,8 +27,11 @@ class Listed(View):
         special = checked_ids(() if special_ids is None else special_ids)
         self._remake = functools.partial(Listed, parsed, special)
         self._parsed, self._values, self._bounds = parsed, parsed.values, parsed.bounds
-        self.schema = Schema(parsed.kind, parsed.fields, special_ids=special)
-        self.is_packed, self.is_joined = parsed.bounds is not None, parsed.is_joined
+        known = parsed.origin or Schema(parsed.kind, {})
+        self.schema = dataclasses.replace(
+            known, kind=parsed.kind, fields=parsed.fields, special_ids=special or known.special_ids
+        )
+        self.is_packed, self.has_packs, self.is_joined = parsed.bounds is not None, parsed.has_packs, parsed.is_joined
 
     def __len__(self) -> int:
         return len(next(iter(self._values.values()))) if self._bounds is None else len(self._bounds) - 1
@@ -48,14 +54,15 @@ class Listed(View):
 
     @functools.cached_property
     def _trained(self) -> Array:
-        if self.schema.kind == "sentences" and "labels" in self._values:
-            return np.ones(len(self), np.int64)
         return sum_by(self.schema.count_trained(self._values), self._bounds)
 
     def _identity(self) -> list[Any]:
         checksum = xxhash.xxh3_64(b"" if self._bounds is None else self._bounds.tobytes())
         for name, field in sorted(self.schema.fields.items()):
-            if field.dtype != OBJECT:  # Equal values don't always pickle alike.
+            if field.dtype != OBJECT:
                 checksum.update(self._values[name].offsets.data)
                 checksum.update(self._values[name].values.astype(field.dtype).data)
+            elif not field.is_extra:  # Equal values don't always pickle alike.
+                for value in values_of(field, Spans.of(self._values[name])):
+                    checksum.update(b"," + pad_nested([value], 0, name).tobytes())
         return ["list", checksum.hexdigest()]

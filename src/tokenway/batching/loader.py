@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Generator, Iterator
+from collections.abc import Collection, Generator, Iterator
 from typing import Any
 
 import numpy as np
@@ -32,12 +32,12 @@ class Loader(Cursor):
     gets one filler row with no trained token.
 
     Args:
-        rows: a store, a view, or a list of dicts as `collate` takes.
+        rows: a store, a view, or a list of dicts as `collate` takes, with one sequence of ids each.
         batch_size: rows for each rank: by default 8, or with `max_tokens` any number.
         fill: add filler rows to a short batch, so that every batch has `batch_size` rows.
         prefetch: make this many batches ahead, in a thread.
         pin_memory: give tensors, in page-locked memory if there is an accelerator.
-        kind: the kind of a list's rows, as for `collate`.
+        kind, extras: for a list's rows, as in `collate`.
         shuffle, seed, rank, world_size, drop_last, consumed_samples, **options: see `OrderOptions`, and
             `CollateOptions` (`layout`, `length`, `pad_id`, ...).
 
@@ -61,18 +61,21 @@ class Loader(Cursor):
         prefetch: int = 0,
         pin_memory: bool = False,
         kind: str | None = None,
+        extras: Collection[str] = (),
         **options: Any,
     ) -> None:
-        check_options(options, [*ORDER_OPTIONS, *COLLATE_OPTIONS, "fill", "prefetch", "pin_memory", "kind"])
+        check_options(options, [*ORDER_OPTIONS, *COLLATE_OPTIONS, "fill", "prefetch", "pin_memory", "kind", "extras"])
         options |= {"shuffle": shuffle, "seed": seed, "rank": rank, "world_size": world_size}
         options |= {"drop_last": drop_last, "consumed_samples": consumed_samples}
         settings = OrderOptions(batch_size=batch_size, **{k: v for k, v in options.items() if k in ORDER_OPTIONS})
         self._fills, self._prefetch = bool(fill), check_int("prefetch", prefetch, 0, 1 << 16)
         self._pins = pin_memory and import_extra("torch", "torch", "pin_memory").accelerator.is_available()
         options |= {"return_tensors": "pt"} if pin_memory else {}
-        given = as_view(rows, kind, options.get("special_ids"))
+        given = as_view(rows, kind, options.get("special_ids"), extras, is_masked=bool(options.get("mlm_probability")))
         collator = self._collator = Collator.of(given, **{k: v for k, v in options.items() if k in COLLATE_OPTIONS})
         settings = dataclasses.replace(settings, max_tokens=collator.budget(given, batch_size, settings.max_tokens))
+        if settings.max_tokens:
+            settings = dataclasses.replace(settings, batch_size=collator.most_rows(given, batch_size))
         if fill and settings.max_tokens:
             raise DataError("fill needs a fixed batch size", "Leave out fill, or max_tokens and total_length.")
         view = self.rows = collator.fit(given, settings.max_tokens)

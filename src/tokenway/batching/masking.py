@@ -58,7 +58,7 @@ def _mask(
 ) -> None:
     for row in range(len(seeds)):
         tokens, targets = ids[offsets[row] : offsets[row + 1]], labels[offsets[row] : offsets[row + 1]]
-        # A `collate_fn` sees the same positions in every batch, so the key depends on the ids as well.
+        # A pack's examples share a position, so the key depends on the ids as well.
         digest = 0
         for i in range(len(tokens)):
             digest += mix(tokens[i] + (i << 16))

@@ -39,14 +39,31 @@ def mix(
     if not isinstance(sources, list | tuple) or not sources:
         raise DataError(f"sources is {brief(sources)}", "Give a list of stores, packs or windows.")
     views = [as_view(source) for source in sources]
-    shares = checked_weights("weights", [len(view) for view in views] if weights is None else weights)
-    if len(shares) != len(views):
+    _check_one_vocabulary(views)
+    shares = None if weights is None else checked_weights("weights", weights)
+    if shares and len(shares) != len(views):
         raise DataError(f"there are {len(views)} sources and {len(shares)} weights", "Give one weight for each source.")
-    if size is None:
+    return Mix(
+        views, shares, None if size is None else check_int("size", size, 1, MOST_POSITIONS), check_int("seed", seed)
+    )
+
+
+def _counts(sizes: list[int], shares: list[Fraction] | None, total: int | None) -> list[int]:
+    shares = shares or checked_weights("weights", sizes)
+    if total is None:
         rarest = min(share for share in shares if share)
-        size = max(sum(len(view) for view, share in zip(views, shares, strict=True) if share), math.ceil(1 / rarest))
-    counts = apportion(shares, check_int("size", size, 1, MOST_POSITIONS), "source", "Give a larger size or weight.")
-    return Mix(views, counts, check_int("seed", seed))
+        total = max(sum(size for size, share in zip(sizes, shares, strict=True) if share), math.ceil(1 / rarest))
+    return apportion(shares, check_int("size", total, 1, MOST_POSITIONS), "source", "Give a larger size or weight.")
+
+
+def _check_one_vocabulary(views: Sequence[View]) -> None:
+    stores = [(number, store) for number, view in enumerate(views) for store in view.stores or ()]
+    known = [
+        (n, digest) for n, store in stores if len(views) > 1 and (digest := getattr(store, "vocabulary_digest", None))
+    ]
+    for number, _ in (one for one in known if one[1] != known[0][1]):
+        cause = f"its ids stand for other tokens than those of source {known[0][0]}"
+        raise DataError(cause, "Prepare them with the same tokenizer.", f"source {number}")
 
 
 def checked_weights(name: str, weights: Any) -> list[Fraction]:
@@ -78,20 +95,24 @@ class Mix(View):
     counts: the rows that each source gives in an epoch.
     """
 
-    changes_by_epoch = True
+    changes_by_epoch = is_mixed = True
 
-    def __init__(self, sources: list[View], counts: list[int], seed: int) -> None:
-        self._remake = functools.partial(Mix, sources, counts, seed)
+    def __init__(self, sources: list[View], shares: list[Fraction] | None, size: int | None, seed: int) -> None:
+        self._settings = (shares, size, seed)
+        self._remake = functools.partial(Mix, sources, *self._settings)
+        counts = _counts([len(source) for source in sources], shares, size)
         self._sources, self.counts, self._seed = sources, counts, seed
         for number, source in enumerate(sources):
             if counts[number] and not len(source):
                 raise DataError("it has no rows", "Leave it out, or give it weight 0.", f"source {number}")
         self.schema, self._interleaving = _shared_schema([source.schema for source in sources]), Interleaving(counts)
         self.is_packed = any(source.is_packed for source in sources)
+        self.has_packs = any(source.has_packs for source in sources)
         self.is_joined = any(source.is_joined for source in sources)
         if all(source.stores for source in sources):
             self.stores = [store for source in sources for store in source.stores or ()]
-        self.length = max(source.length or 0 for source in sources) or None
+        lengths = [source.length or 0 for source in sources]
+        self.length = max(lengths) if all(lengths) else None
         self.losses = Losses(*np.sum([source.losses for source in sources], axis=0).tolist())
 
     def __len__(self) -> int:
@@ -148,7 +169,7 @@ class Mix(View):
                 sources.append(source.fitted(limit, rule))
             except DataError as error:
                 raise error.at(f"source {number}") from None
-        return Mix(sources, self.counts, self._seed)
+        return Mix(sources, *self._settings)
 
     def _identity(self) -> list[Any]:
         return ["mix", [source.fingerprint for source in self._sources], self.counts, self._seed]

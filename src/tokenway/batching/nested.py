@@ -10,7 +10,7 @@ import numpy as np
 from tokenway.batching.layout import Placement
 from tokenway.core.batch import IGNORE
 from tokenway.core.errors import DataError, brief
-from tokenway.core.ragged import Array, Ragged
+from tokenway.core.ragged import Array, Ragged, on_host
 
 
 def pad_nested(values: Sequence[Any], fill: float, name: str) -> Array:
@@ -29,8 +29,8 @@ def pad_nested(values: Sequence[Any], fill: float, name: str) -> Array:
 
 def _as_array(value: Any, fill: float, name: str) -> Array:
     try:
-        array = np.asarray([] if value is None else value)  # A filler row has None.
-    except ValueError:  # Lists of uneven length.
+        array = on_host([] if value is None else value)  # A filler row has None.
+    except DataError:  # Lists of uneven length.
         return pad_nested(value, fill, name)
     if array.dtype.kind not in "biuf":
         raise DataError(f"{name} holds {brief(value)}", "Give numbers, or name the field in extras.")

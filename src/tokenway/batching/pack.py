@@ -53,12 +53,13 @@ class Pack(View):
     fill: the share of the rows' room that real tokens take.
     """
 
-    is_packed = True
+    is_packed = has_packs = True
 
     def __init__(self, source: View, length: int, seed: int, overflow: str, multiple_of: int) -> None:
         self._remake = functools.partial(Pack, source, length, seed, overflow, multiple_of)
         self._source = fit_rows(source, length, overflow, together=True, multiple=multiple_of)
-        self._is_fitted, self.stores = self._source is not source, source.stores
+        self._is_fitted = self._source is not source
+        self._inherit(source)
         self._settings, self._order_seed = [length, seed, multiple_of], seed_for("pack order", seed)
         self.schema, self.length, self.losses = source.schema, length, self._source.losses
         sizes = self._source.sizes()

@@ -12,7 +12,7 @@ import numpy as np
 from tokenway.core.batch import IGNORE
 from tokenway.core.ragged import Array, Ragged
 from tokenway.core.rows import Spans
-from tokenway.core.schema import Field
+from tokenway.core.schema import Field, Schema
 
 # The dtype of a field that holds any Python value from a caller's list. It is pickled, in this process's memory only,
 # so that it can be cut, packed and mixed like every other field.
@@ -64,6 +64,12 @@ class Pieces:
             spans = [p.fields.get(name) or Spans.empty(e[-1], dtype) for p, e in zip(parts, edges, strict=True)]
             fields[name] = Spans.concatenate(spans)[order]
         return cls(fields, bounds)
+
+
+def unmovable_fields(schema: Schema) -> list[str]:
+    """The model's inputs that may refer to tokens, but can't follow them when they move."""
+    own = [name for name, field in schema.fields.items() if field.dtype == OBJECT and not field.is_extra]
+    return [name for name in own if name not in ("labels", "next_sentence_label")]
 
 
 def sum_by(values: Array, bounds: Array | None) -> Array:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from tokenway.batching.mix import Mix, apportion, checked_weights
+from tokenway.batching.mix import apportion, checked_weights
 from tokenway.batching.pieces import Pieces
 from tokenway.batching.shuffle import seed_for, shuffled
 from tokenway.batching.view import View, as_view
@@ -54,7 +54,7 @@ def split(rows: Any, shares: float | Sequence[float] = 0.1, *, seed: int = 0, sh
         shuffle: False gives consecutive stretches, as Megatron's `--split` does.
     """
     source = as_view(rows)
-    if isinstance(source, Mix):
+    if source.is_mixed:
         raise DataError("a mix repeats rows, so its parts would overlap", "Split each source, then mix the parts.")
     if isinstance(shares, numbers.Real):
         shares = [(len(source) if isinstance(shares, numbers.Integral) else 1) - float(shares), float(shares)]
@@ -68,7 +68,8 @@ class Subset(View):
     def __init__(self, source: View, chosen: range | Array, seed: int | None) -> None:
         self._source, self._chosen, self._seed = source, chosen, seed
         self.schema, self.length, self.losses = source.schema, source.length, source.losses
-        self.is_packed, self.is_joined, self.stores = source.is_packed, source.is_joined, source.stores
+        self.is_packed, self.has_packs, self.is_joined = source.is_packed, source.has_packs, source.is_joined
+        self._inherit(source)
         self._remake = functools.partial(Subset, source, chosen, seed)
 
     def __len__(self) -> int:

@@ -6,13 +6,13 @@ import abc
 import functools
 import json
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import xxhash
 
-from tokenway.batching.dicts import columns_of, is_collection, parse
+from tokenway.batching.dicts import columns_of, is_collection, parse_rows
 from tokenway.batching.pieces import OBJECT, Pieces, values_of
 from tokenway.batching.shuffle import shuffled
 from tokenway.core.batch import IGNORE, Losses
@@ -29,6 +29,8 @@ class View(abc.ABC):
         losses: what was dropped or cut to make these rows.
         length: the most tokens in a row, for packs and windows.
         is_packed: a row holds several sequences, which must not see one another.
+        has_packs: some rows are packs of whole examples, and not only windows.
+        is_mixed: the rows come from a mix, so some may be there twice.
         is_joined: a row is cut from a longer text, so its last token has a target.
         changes_by_epoch: a row's contents depend on the epoch.
         stores: those that the rows come from; None if some come from a list.
@@ -38,7 +40,7 @@ class View(abc.ABC):
     losses = Losses()
     length: int | None = None
     stores: Sequence[MappedRows] | None = None
-    is_packed = is_joined = changes_by_epoch = False
+    is_packed = has_packs = is_mixed = is_joined = changes_by_epoch = False
     _epoch = 0
     _remake: Callable[[], View]
 
@@ -65,6 +67,9 @@ class View(abc.ABC):
     def fingerprint(self) -> str:
         return xxhash.xxh3_64_hexdigest(json.dumps(self._identity()).encode())
 
+    def _inherit(self, source: View) -> None:
+        self.stores, self.is_mixed = source.stores, source.is_mixed
+
     def origins(self, indices: Array) -> Array:
         """The rows' numbers in what the caller gave, before any overflow rule."""
         return indices
@@ -89,7 +94,9 @@ class View(abc.ABC):
             from tokenway.batching.subset import subset
 
             return subset(self, index)
-        return Row.of(self._row(index), self.schema)
+        row = Row.of(self._row(index), self.schema)
+        row.has_packs = self.has_packs
+        return row
 
     def _row(self, index: int) -> dict[str, Any]:
         row = operator.index(index)
@@ -165,14 +172,24 @@ def check_lengths(schema: Schema, lengths: Mapping[str, Array], rows: Array) -> 
             raise DataError(cause, "Correct the row.", f"row {rows[bad]}")
 
 
-def as_view(rows: Any, kind: str | None = None, special_ids: Iterable[int] | None = None) -> View:
-    """A view of a store, a view or a list of dicts. `kind` and `special_ids` are for a list, which has no schema."""
+def as_view(
+    rows: Any,
+    kind: str | None = None,
+    special_ids: Iterable[int] | None = None,
+    extras: Collection[str] = (),
+    *,
+    is_masked: bool = False,
+) -> View:
+    """A view of a store, a view or a list of dicts. The other arguments are for a list, as in `parse_rows`."""
     from tokenway.batching.listed import Listed
 
     if not isinstance(rows, View | MappedRows):
         if not is_collection(rows):
             raise DataError(f"rows is {brief(rows)}", "Give a store, such as Store.open(path), or a list of dicts.")
-        return Listed(parse(columns_of(rows), kind), special_ids)
+        rows = rows if isinstance(rows, list) else list(rows)
+        return Listed(parse_rows(columns_of(rows), rows[0], kind, extras, is_masked=is_masked), special_ids)
+    if extras:
+        raise DataError("extras is for a list of dicts", "Leave it out: a store's kept fields are extras already.")
     if kind not in (None, rows.schema.kind):
         raise DataError(
             f"kind is {kind!r}, but these are {rows.schema.kind} rows", "Leave out kind: a store has its own."

@@ -60,7 +60,8 @@ class Windows(View):
 
     def __init__(self, source: View, length: int, seed: int, *switches: bool) -> None:
         self._remake = functools.partial(Windows, source, length, seed, *switches)
-        self._settings, self.stores = [length, seed, *switches], source.stores
+        self._settings = [length, seed, *switches]
+        self._inherit(source)
         self._source, self.length, self._seed = source, length, seed_for("windows", seed)
         self.changes_by_epoch, self.is_packed, self._masks_ends, keep_tail = switches
         self.schema = dataclasses.replace(source.schema, fields={"input_ids": source.schema.fields["input_ids"]})

@@ -94,10 +94,20 @@ def _shorten(fields: Mapping[str, Ragged], schema: Schema, limit: int, rule: str
         keep[in_long], lengths[is_long] = kept, np.add.reduceat(kept, long.offsets[:-1], dtype=np.int64)
         shortened |= {name: Ragged.from_lengths(fields[name].values[keep], lengths) for name in names}
         if schema.kind == "spans":
-            spans = fields["spans"]
-            last_tokens = ids.offsets[spans.rows_of(np.arange(0, len(spans.values), 3))] + spans.values[2::3]
-            shortened["spans"] = spans.select(np.repeat(keep[last_tokens], 3))
+            shortened["spans"] = _moved_spans(fields["spans"], Ragged(keep, ids.offsets))
     return shortened
+
+
+def _moved_spans(spans: Ragged, keep: Ragged) -> Ragged:
+    """Those that keep all their tokens, at the places where those then stand."""
+    triples, before = spans.values.reshape(-1, 3).copy(), np.concatenate([[0], np.cumsum(keep.values)])
+    rows = spans.rows_of(np.arange(0, len(spans.values), 3))
+    starts, ends = keep.offsets[rows, None], keep.offsets[rows + 1, None]
+    edges = before[np.clip(starts + triples[:, 1:] + (0, 1), starts, ends)] - before[starts] - (0, 1)
+    is_outside = (triples[:, 1] < 0) | (triples[:, 2] >= (ends - starts)[:, 0])  # Left for the collator to refuse.
+    is_whole = np.diff(edges)[:, 0] == np.diff(triples[:, 1:])[:, 0]
+    triples[~is_outside, 1:] = edges[~is_outside]
+    return Ragged(triples.ravel(), spans.offsets).select(np.repeat(is_whole | is_outside, 3))
 
 
 def _runs(flags: Ragged) -> tuple[Array, Array, Array]:

@@ -111,11 +111,22 @@ class Ragged:
         return Ragged(values, self.offsets + np.arange(len(self.offsets)) * len(added))
 
 
+def on_host(value: Any) -> Array:
+    """A list, an array or a tensor on any device, as an array. NumPy has no bfloat16, so that becomes float32."""
+    if hasattr(value, "detach"):
+        value = value.detach().cpu()
+        return (value.float() if value.is_floating_point() and value.itemsize < 4 else value).numpy()
+    try:
+        return np.asarray(value)
+    except ValueError:
+        raise DataError(f"{brief(value)} has rows of different lengths", "Pad them to one length.") from None
+
+
 def _whole_numbers(row: Any, name: str, index: int) -> Array:
     try:
-        array = np.asarray(row.cpu() if hasattr(row, "cpu") else row)
+        array = on_host(row)
         if array.ndim == 1 and (array.dtype.kind in "iu" or not array.size):
             return array
-    except ValueError:  # Nested lists of uneven length.
+    except DataError:
         pass
     raise DataError(f"{name} is {brief(row)}", "Give one flat sequence of whole numbers per row.", f"row {index}")

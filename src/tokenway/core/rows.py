@@ -17,6 +17,7 @@ class Row(dict[str, Any]):
     """A row that knows its collection's `schema`, so that `collate` need not guess its kind or its pad id."""
 
     schema: Schema
+    has_packs = False  # A pack that was mixed with windows looks like one of them.
 
     @classmethod
     def of(cls, fields: dict[str, Any], schema: Schema) -> Row:

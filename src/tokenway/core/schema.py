@@ -80,7 +80,13 @@ class Schema:
             return _count(fields["token_type_ids"], 0, skip=1)
         if self.kind in ("tagging", "seq2seq"):
             return _count(fields["labels"], IGNORE, skip=0)
-        return np.full(len(fields["input_ids"]), self.kind != "sentences", np.int64)
+        return np.full(len(fields["input_ids"]), self.has_row_targets, np.int64)
+
+    @property
+    def has_row_targets(self) -> bool:
+        """Whether a classifier's rows have something to learn. A list's may hold several classes, or an answer."""
+        targets = {"labels", "spans", "start_positions"}
+        return any(name in targets and not field.is_extra for name, field in self.fields.items())
 
 
 def _count(rows: Ragged, ignored: int, skip: int) -> Array:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import functools
 import operator
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,13 +11,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+import orjson
 
 from tokenway.core.errors import DataError, brief, check_path, strict_options
 from tokenway.core.ragged import Array
 from tokenway.core.rows import Row, Spans
 from tokenway.core.schema import Schema
 from tokenway.store.indexed import damaged
-from tokenway.store.manifest import Manifest
+from tokenway.store.manifest import Manifest, digest
 from tokenway.store.readers import Reader
 
 if TYPE_CHECKING:
@@ -119,6 +121,12 @@ class Store(abc.ABC):
         """What the store has to give its ids a meaning, by name: a tokenizer, fairseq's dictionaries, or nothing."""
 
     @property
+    def vocabulary_digest(self) -> str | None:
+        """Equal where the ids stand for the same tokens, whatever the template or the end token. None if unknown."""
+        contents = self.tokenizer_files.get("tokenizer.json")
+        return None if contents is None else _vocabulary_digest(contents)
+
+    @property
     def dictionary(self) -> Dictionary | None:
         """fairseq's, where the ids are defined by one."""
         from tokenway.store.foreign.dictionary import DICTIONARY, Dictionary
@@ -185,6 +193,13 @@ class Store(abc.ABC):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _reopen, (self.path, self.fingerprint, self.options)
+
+
+@functools.lru_cache(maxsize=2)
+def _vocabulary_digest(tokenizer: bytes) -> str | None:
+    vocabulary = orjson.loads(tokenizer).get("model", {}).get("vocab", {})
+    pieces = sorted(vocabulary.items()) if isinstance(vocabulary, dict) else [piece for piece, _ in vocabulary]
+    return digest(pieces) if pieces else None
 
 
 def _reopen(path: Path, fingerprint: str, options: dict[str, Any]) -> Store:
