@@ -82,6 +82,7 @@ def check_replays(backend, recording):
 
     graph.replay()
     assert result.tokens.tolist() == [-1, -1, 5]  # Out of room, twice, and finished.
+    assert result.logprobs.isneginf().all()
     assert captured.output_ids == plain.output_ids
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tokenway.sampling.arrays import on_host
+from tokenway.core.ragged import on_host
 from tokenway.sampling.params import SamplingParams
 
 # In the order in which transformers lists them: the class, its attribute, and our name for that.

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tokenway.core.errors import DataError, brief
-from tokenway.core.ragged import Array
+from tokenway.core.ragged import Array, on_host
 
 FLOAT32, BFLOAT16, FLOAT16 = 0, 1, 2
 _ENCODINGS = {"float32": FLOAT32, "bfloat16": BFLOAT16, "float16": FLOAT16}
@@ -27,20 +27,26 @@ def namespace(value: Any) -> Any:
     return sys.modules["torch"] if is_tensor(value) else np
 
 
-def on_host(value: Any) -> Array:
-    return value.detach().cpu().numpy() if is_tensor(value) else np.asarray(value)
-
-
 def like(model: Any, array: Array) -> Any:
     """A host array as the same kind as `model`, on its device."""
     if isinstance(model, np.ndarray):
         return array
-    tensor = sys.modules["torch"].from_numpy(array)
+    tensor = sys.modules["torch"].from_numpy(array.copy() if array.ndim and min(array.strides) < 0 else array)
     if model.is_cpu:
         return tensor
     refuse_capture(model)
-    # A copy from pageable memory would wait for all that the GPU has queued.
-    return tensor.pin_memory().to(model.device, non_blocking=True) if model.is_cuda else tensor.to(model.device)
+    if not model.is_cuda:
+        return tensor.to(model.device)
+    # A copy from pageable memory would wait for all that the GPU has queued. One from the caller's own pinned memory
+    # would not, and could see a later change to it.
+    return tensor.new_empty(tensor.shape, pin_memory=True).copy_(tensor).to(model.device, non_blocking=True)
+
+
+def beside(model: Any, value: Any) -> Any:
+    """A caller's array or tensor as the same kind as `model`, on its device."""
+    if is_tensor(value) and is_tensor(model) and value.device == model.device:
+        return value
+    return like(model, np.require(on_host(value), requirements="W"))
 
 
 def refuse_capture(model: Any) -> None:
@@ -88,11 +94,13 @@ def checked_logits(logits: Any) -> Any:
     return cast(logits, "float32") if encoding(logits) is None else logits
 
 
-def checked_bitmask(bitmask: Any, rows: int) -> Any:
+def checked_bitmask(bitmask: Any, rows: int, size: int) -> Any:
     """Contiguous words, left where they are."""
-    words = bitmask.contiguous() if is_tensor(bitmask) else np.ascontiguousarray(bitmask)
+    words = bitmask.contiguous() if is_tensor(bitmask) else np.ascontiguousarray(on_host(bitmask))
     xp = namespace(words)
-    if words.dtype not in (xp.int32, xp.uint32) or words.ndim != 2 or len(words) != rows or not words.shape[1]:
+    width = words.shape[1] if words.ndim == 2 else 0
+    is_dense = width > 1 and (width == size or width > max(size // 8, 64))  # A value for each token, not a bit.
+    if words.dtype not in (xp.int32, xp.uint32) or not width or is_dense or len(words) != rows:
         remedy = f"Give int32 [{rows}, ceil(V / 32)], with bit i % 32 of word i // 32 set where token i is allowed."
         raise DataError(f"bitmask is {words.dtype} of shape {tuple(words.shape)}", remedy)
     return words
@@ -100,6 +108,4 @@ def checked_bitmask(bitmask: Any, rows: int) -> Any:
 
 def bitmask_beside(logits: Any, words: Any) -> Any:
     """A checked bitmask as int32, on the device of the logits."""
-    if is_tensor(words) and is_tensor(logits) and words.device == logits.device:
-        return words.view(namespace(words).int32)
-    return like(logits, np.require(on_host(words), requirements="W").view(np.int32))
+    return beside(logits, words.view(namespace(words).int32))

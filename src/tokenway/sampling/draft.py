@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from tokenway.core.errors import DataError, brief, strict_options
-from tokenway.core.ragged import Array
+from tokenway.core.ragged import Array, on_host
 from tokenway.core.rng import derive_key
-from tokenway.sampling.arrays import cast, like, namespace, on_host
+from tokenway.sampling.arrays import beside, cast, like, namespace
 from tokenway.sampling.functions import process_logits, sample
 from tokenway.sampling.noise import ACCEPTANCE_COIN, CORRECTION_SALT, row_seeds
 from tokenway.sampling.params import SamplingParams, per_row
@@ -73,10 +73,15 @@ def _checked_draft(logits: Any, draft_ids: Any, draft_probs: Any, bitmask: Any) 
     if draft_probs is not None:
         if draft_probs.shape[2] != logits.shape[2]:
             raise DataError("draft_probs and logits differ in width", "Pad the draft's vocabulary with zeros.")
-        sums = on_host(cast(draft_probs, "float32").sum(-1))
-        if not (abs(sums[draft >= 0] - 1) < 0.02).all():
-            raise DataError("draft_probs don't sum to 1", "Give probabilities, not logits or their logarithms.")
-    check_id(int(draft.max(initial=-1)), logits.shape[2])
+        sums, least = (
+            on_host(cast(draft_probs, "float32").sum(-1)),
+            on_host(namespace(draft_probs).amin(draft_probs, -1)),
+        )
+        if not ((abs(sums - 1) < 0.02) & (least >= 0))[draft >= 0].all():
+            raise DataError(
+                "draft_probs are negative, or don't sum to 1", "Give probabilities, not logits or their logarithms."
+            )
+    check_id(int(draft.max()) if draft.size else -1, logits.shape[2])
     return draft.astype(np.int64)
 
 
@@ -109,8 +114,7 @@ def _accept_or_correct(
     xp, (count, width) = namespace(processed), drafted.shape
     weights = xp.exp(processed - xp.amax(processed, axis=1, keepdims=True))
     target = (weights / xp.sum(weights, axis=1, keepdims=True)).reshape(count, width, -1)
-    proposal = cast(draft_probs, "float32")
-    proposal = proposal if namespace(proposal) is xp else like(target, on_host(proposal))
+    proposal = beside(target, cast(draft_probs, "float32"))
     rows, columns = np.nonzero(drafted >= 0)
     at = tuple(like(target, index) for index in (rows, columns, drafted[rows, columns]))
     seeds, steps = positions["seed"].reshape(count, width), positions["step"].reshape(count, width)

@@ -78,5 +78,6 @@ def _checked(
     logits = checked_logits(logits)
     count, size = logits.shape
     rows = Rows.of_call(count, params, seed, step, prompt_ids, output_ids)
-    check_id(rows.largest_id, size if shard is None else shard.checked_size(logits))
-    return logits, rows, None if bitmask is None else checked_bitmask(bitmask, count)
+    size = size if shard is None else shard.checked_size(logits)
+    check_id(rows.largest_id, size)
+    return logits, rows, None if bitmask is None else checked_bitmask(bitmask, count, size)

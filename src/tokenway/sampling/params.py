@@ -21,7 +21,7 @@ _RANGES = {
     "temperature": (0, _LARGE, "0 is greedy"),
     "top_p": (0, 1, "1 is off"),
     "min_p": (0, 1, "0 is off"),
-    "repetition_penalty": (0, _LARGE, "1 is off"),
+    "repetition_penalty": (1 / _LARGE, _LARGE, "1 is off"),
     "frequency_penalty": (-_LARGE, _LARGE, "0 is off"),
     "presence_penalty": (-_LARGE, _LARGE, "0 is off"),
     "typical_p": (0, 1, "1 is off"),
@@ -33,7 +33,7 @@ _RANGES = {
     "dry_multiplier": (0, _LARGE, "0 is off"),
     "dry_base": (1, _LARGE, "1.75 is usual"),
 }
-_ABOVE_ZERO = {"top_p", "repetition_penalty", "typical_p", "xtc_threshold"}
+_ABOVE_ZERO = {"top_p", "typical_p", "xtc_threshold"}
 _LOWEST_COUNTS = {
     "top_k": 0,
     "min_length": 0,
@@ -90,7 +90,8 @@ class SamplingParams:
 
     @functools.cached_property
     def packed(self) -> PackedParams:
-        return PackedParams(self)
+        # Rows hold only its address, so threads that race here must all get the one that stays.
+        return vars(self).setdefault("packed", PackedParams(self))
 
     def _settings(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in _DEFAULTS}
@@ -159,4 +160,16 @@ def _checked_bias(bias: Any) -> dict[int, float]:
         if not isinstance(amount, numbers.Real) or not (abs(float(amount)) <= 1e30 or amount == -math.inf):
             raise DataError(f"the bias of token {token} is {brief(amount)}", "Give a finite number, or -inf to ban it.")
         checked[token] = float(amount)
-    return checked
+    return _FixedBias(checked)
+
+
+class _FixedBias(dict[int, float]):
+    """The kernels keep a copy, which a change would not reach."""
+
+    def _refuse(self, *_: Any, **__: Any) -> Any:
+        raise DataError("logit_bias can't be changed", "Use params.replace(logit_bias=...).")
+
+    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _FixedBias, (dict(self),)

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from tokenway.core.ragged import Array
-from tokenway.sampling.arrays import is_tensor, like, namespace, on_host, refuse_capture
+from tokenway.core.ragged import Array, on_host
+from tokenway.sampling.arrays import is_tensor, like, namespace, refuse_capture
 from tokenway.sampling.row_arrays import RowArrays
 from tokenway.sampling.rows import Rows
 

@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from tokenway.core.errors import DataError, brief
-from tokenway.core.ragged import Array, Ragged
-from tokenway.sampling.arrays import on_host
+from tokenway.core.ragged import Array, Ragged, on_host
 from tokenway.sampling.noise import row_seeds
 from tokenway.sampling.params import SamplingParams, per_row
 
@@ -118,4 +117,4 @@ def checked_steps(step: Any, count: int) -> Any:
     steps = on_host(step)
     if steps.dtype.kind not in "iu" or steps.shape not in ((), (count,)) or ((steps < 0) | (steps >= 1 << 32)).any():
         raise DataError(f"step is {brief(step)}", "Give a whole number from 0 to 2^32 - 1, or one for each row.")
-    return steps
+    return steps.astype(np.int64)

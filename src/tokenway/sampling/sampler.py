@@ -9,8 +9,8 @@ import numpy as np
 
 from tokenway.core.batch import without_padding
 from tokenway.core.errors import DataError, brief, check_int, check_options, strict_options
-from tokenway.core.ragged import Array
-from tokenway.sampling.arrays import checked_bitmask, checked_logits, like, namespace, on_host, refuse_capture
+from tokenway.core.ragged import Array, on_host
+from tokenway.sampling.arrays import checked_bitmask, checked_logits, like, namespace, refuse_capture
 from tokenway.sampling.backends import backend_for, checked_shard, with_logprobs
 from tokenway.sampling.cpu.kernels import append_tokens
 from tokenway.sampling.cpu.workspace import counts_bytes
@@ -52,7 +52,7 @@ class Sampler:
         self._shard = None if shard is None else checked_shard(shard, backend)
         self._resident: ResidentRows | None = None  # If there is one, `_rows` may lag behind it.
         self._pad_id = -1 if pad_id is None else check_int("pad_id", pad_id)
-        self._seed = seed if isinstance(seed, int | np.integer) else None
+        self._seed = seed.item() if getattr(seed, "ndim", None) == 0 else seed if isinstance(seed, int) else None
         self._rows = Rows([], np.zeros(0, ROW), [], [], -1)
         self._counts: list[Array | None] = []
         self._size = self._joined = self._room = 0
@@ -114,6 +114,8 @@ class Sampler:
         if self._shard is not None:
             raise DataError("a shard can't verify a draft", "Gather the logits, and use a sampler without the shard.")
         self._leave_device()
+        if getattr(logits, "ndim", 0) == 3 and logits.shape[2] != self._size:
+            self._fit(logits.shape[2])
         rows = self._rows
         outputs = [rows.history(row)[1] for row in range(len(self))]
         state = (rows.params, rows.table["seed"], None, rows.prompts, outputs)
@@ -131,7 +133,7 @@ class Sampler:
             raise DataError(
                 f"tokens is {brief(tokens)}", f"Give ids, or -1, of shape [{len(self)}] or [{len(self)}, n]."
             )
-        self._check_ids(int(ids.max(initial=-1)))
+        self._check_ids(int(ids.max()) if ids.size else -1)
         self._leave_device()
         for column in np.atleast_2d(ids.T):
             self._append(column.astype(np.int64))
@@ -151,7 +153,9 @@ class Sampler:
         old = self._rows
         lists: tuple[Any, ...] = (old.params, old.prompts, old.outputs, self._counts)
         params, prompts, outputs, self._counts = ([items[index] for index in indices] for items in lists)
-        self._rows = Rows(params, old.table[indices], prompts, outputs, old.largest_id)
+        self._rows = rows = Rows(params, old.table[indices], prompts, outputs, -1)
+        for row in range(0 if self._size else len(self)):  # Until the first step, the ids have not been checked.
+            self._check_ids(int(np.concatenate(rows.history(row)).max(initial=-1)))
 
     def remove(self, rows: Any) -> None:
         """Remove these rows; the others keep their order."""
@@ -169,7 +173,7 @@ class Sampler:
             backend, size = checked_shard(self._shard, None, logprobs), self._shard.checked_size(logits)
         if size != self._size:
             self._fit(size)
-        return logits, None if bitmask is None else checked_bitmask(bitmask, count), backend
+        return logits, None if bitmask is None else checked_bitmask(bitmask, count, size), backend
 
     def _step_on_device(self, backend: Any, logits: Any, bitmask: Any, logprobs: int | None, mode: str) -> Any:
         rows = self._resident
@@ -179,7 +183,8 @@ class Sampler:
         drawn = backend.draw(logits, rows, bitmask)
         if logprobs is None:
             return backend.append(rows, drawn, self._pad_id)
-        drawn = namespace(drawn).where(rows.column("is_finished")[:, 0] != 0, -1, drawn)
+        is_idle = (rows.column("is_finished") != 0) | (rows.column("added") >= rows.new_tokens.shape[1])
+        drawn = namespace(drawn).where(is_idle[:, 0], -1, drawn)
         scored = with_logprobs(backend, logits, rows, bitmask, drawn, logprobs, mode)
         return scored._replace(tokens=backend.append(rows, drawn, self._pad_id))
 

@@ -10,12 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from tokenway.core.errors import DataError, brief
-from tokenway.core.ragged import Ragged
-from tokenway.sampling.arrays import cast, checked_logits, is_tensor, like, namespace, on_host
+from tokenway.core.errors import DataError, brief, check_int
+from tokenway.core.ragged import Ragged, on_host
+from tokenway.sampling.arrays import beside, cast, checked_logits, like, namespace
 from tokenway.sampling.functions import process_logits, sample
 from tokenway.sampling.params import SamplingParams
 from tokenway.sampling.reference_edits import subtract_counts
+from tokenway.sampling.rows import checked_lengths
 
 _CONTROLS = {field.name for field in dataclasses.fields(SamplingParams)} - {"stop_token_ids"}
 _TEMPERATURE_PLACE = 4
@@ -57,17 +58,18 @@ class FusedCall:
         params = self._params(len(scores))
         if (counts := _dense_counts(settings)) is not None:
             return _subtract(scores, counts, params)
-        if settings.keys() == {"temperature"} and all(temperatures := [row.temperature for row in params]):
-            return cast(scores, "float32") / like(scores, np.array(temperatures, np.float32)[:, None])  # One pass.
+        if settings.keys() == {"temperature"} and all(row.temperature for row in params):
+            temperatures = np.array([row.packed.record["temperature"] for row in params])
+            return cast(scores, "float32") / like(scores, temperatures[:, None])  # One pass.
         history = self._history(input_ids, params)
         if "do_sample" not in settings:
             processed = process_logits(scores, params, **history)
             if not _has_filter_value(settings):
                 return processed
             fill = np.array(_per_row("filter_value", settings["filter_value"], len(scores)), np.float32)[:, None]
-            return namespace(scores).where(
-                (processed == -math.inf) & (scores > -math.inf), like(scores, fill), processed
-            )
+            xp, is_removed = namespace(scores), processed == -math.inf
+            is_valid = ~xp.all(is_removed, axis=1, keepdims=True)
+            return xp.where(is_removed & is_valid & (scores > -math.inf), like(scores, fill), processed)
         tokens = sample(scores, params, settings.get("seed"), settings.get("step"), **history)
         if not settings["as_scores"]:
             return tokens
@@ -95,15 +97,17 @@ class FusedCall:
             )
             raise DataError("input_ids is None", remedy)
         split = settings.get("prompt_length", 0)
+        splits = [check_int("prompt_length", one) for one in _per_row("prompt_length", split, len(params))]
         is_plain = settings["attention_mask"] is None and settings["pad_id"] is None and type(split) is int
         if is_plain and getattr(input_ids, "ndim", 0) == 2:
             array = on_host(input_ids)
             return {"prompt_ids": array[:, :split] if split else None, "output_ids": array[:, split:]}
+        checked_lengths(input_ids, "input_ids", len(params))
         ids = Ragged.from_ids(input_ids, "input_ids")
         rows = np.repeat(np.arange(len(ids)), ids.lengths)
         columns = ids.columns
         is_real = _real_tokens(ids, rows, columns, settings["attention_mask"], settings["pad_id"])
-        is_prompt = columns < np.array(_per_row("prompt_length", settings.get("prompt_length", 0), len(ids)))[rows]
+        is_prompt = columns < np.array(splits)[rows]
         return {"prompt_ids": ids.select(is_real & is_prompt), "output_ids": ids.select(is_real & ~is_prompt)}
 
 
@@ -124,7 +128,7 @@ def _real_tokens(ids: Ragged, rows: Any, columns: Any, attention_mask: Any, pad_
 
 
 def _subtract(scores: Any, counts: Any, params: list[SamplingParams]) -> Any:
-    counts = counts if is_tensor(counts) and is_tensor(scores) else like(scores, on_host(counts))
+    counts = beside(scores, counts)
     if counts.shape != scores.shape:
         raise DataError(f"the token counts or mask have shape {tuple(counts.shape)}", "Give the shape of the scores.")
     penalties = np.array([(row.frequency_penalty, row.presence_penalty) for row in params], np.float32)
@@ -147,9 +151,9 @@ def _has_filter_value(settings: Mapping[str, Any]) -> bool:
 
 def _stop_ids(ids: Any, count: int) -> list[tuple[int, ...]]:
     """From one id, a list for all rows, or a list for each."""
-    ids = ids.tolist() if hasattr(ids, "tolist") else ids
-    if not isinstance(ids, list | tuple) or not any(isinstance(row, list | tuple) for row in ids):
-        return [tuple(ids) if isinstance(ids, list | tuple) else (ids,)] * count
+    ids = _as_lists(ids)
+    if not isinstance(ids, list) or not any(isinstance(row, list) for row in ids):
+        return [tuple(ids) if isinstance(ids, list) else (ids,)] * count
     if len(ids) != count:
         raise DataError(
             f"stop_token_ids is {brief(ids)}, for {count} rows", "Give one list for all, or one for each row."
@@ -158,8 +162,13 @@ def _stop_ids(ids: Any, count: int) -> list[tuple[int, ...]]:
 
 
 def _are_equal(a: Any, b: Any) -> bool:
-    a, b = (value.tolist() if hasattr(value, "tolist") and a is not b else value for value in (a, b))
-    return a is b or bool(a == b)
+    return a is b or bool(_as_lists(a) == _as_lists(b))
+
+
+def _as_lists(value: Any) -> Any:
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return list(map(_as_lists, value)) if isinstance(value, list | tuple | set | frozenset | range) else value
 
 
 def _per_row(name: str, value: Any, count: int) -> list[Any]:

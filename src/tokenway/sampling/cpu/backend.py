@@ -11,8 +11,8 @@ from typing import Any
 import numba
 import numpy as np
 
-from tokenway.core.ragged import Array
-from tokenway.sampling.arrays import encoding, like, on_host
+from tokenway.core.ragged import Array, on_host
+from tokenway.sampling.arrays import encoding, like
 from tokenway.sampling.cpu.kernels import describe_rows, draw_rows
 from tokenway.sampling.cpu.ranks import LAST_ID, NO_TOKEN
 from tokenway.sampling.cpu.workspace import Workspace

@@ -79,7 +79,11 @@ def _deviation(state: Any, cut: int) -> float:
 
 @subroutine
 def _value_of_mass(state: Any, mass: float) -> Any:
-    return value_at_gap(state, math.log(mass * ROUND_DOWN))
+    """The least value that has this mass. At a low temperature the next float below may have far less."""
+    gap = math.log(mass * ROUND_DOWN)
+    value = value_at_gap(state, gap)
+    is_short = (value - state.top) * state.inverse_temperature < gap
+    return value_of(rank_of(value, 0) + 1) if is_short else value
 
 
 @subroutine
