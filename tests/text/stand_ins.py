@@ -76,6 +76,22 @@ def sentencepiece(metaspace=False):
     return wrap(backend, bos_token="<s>", eos_token="</s>", unk_token="<unk>")
 
 
+def cased_bert():
+    backend = original(load_tokenizer(_NAMES["bert"]))
+    backend.normalizer = normalizers.BertNormalizer(lowercase=False)
+    backend.add_tokens([tokenizers.AddedToken("a-Z", normalized=False)])
+    return wrap(backend, unk_token="[UNK]")
+
+
+def unigram(strips):
+    """T5's vocabulary with only spaces between words, as Flan-T5 has it; or as later conversions do, which strip."""
+    backend = original(load_tokenizer(_NAMES["t5"]))
+    steps = [normalizers.Strip(left=False)] * strips + [normalizers.Replace(Regex(" {2,}"), "▁" if strips else " ")]
+    backend.normalizer = normalizers.Sequence([backend.normalizer, *steps])
+    backend.pre_tokenizer = pre_tokenizers.Metaspace()
+    return wrap(backend, eos_token="</s>")
+
+
 _NAMES = {
     "gpt2": GPT2,
     "smollm": SMOLLM,
@@ -86,6 +102,8 @@ _NAMES = {
 _BUILDERS = {"qwen": qwen, "llama": llama, "sentencepiece": sentencepiece, "metaspace": lambda: sentencepiece(True)}
 FAST = ("gpt2", "smollm", "roberta", *_BUILDERS)
 ALL = (*FAST, "bert", "t5")
+_BUILDERS |= {"cased": cased_bert, "flan": lambda: unigram(False), "stripping": lambda: unigram(True)}
+SUBWORD = ("bert", "cased", "t5", "flan", "stripping")
 
 
 @functools.cache

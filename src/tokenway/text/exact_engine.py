@@ -15,6 +15,18 @@ import tokenizers
 from tokenway.core.errors import DataError, RowError
 from tokenway.core.ragged import Array, Ragged
 
+# A fast engine is used only if it agrees on these.
+PROBES = (
+    "Hello, world! It's 2024; they'LL pay $1234567.89.",
+    "",
+    " leading,  double and trailing  ",
+    "a\tb\t't\r\n\r\n  c\n\n3 \n",
+    "naïve cafe\u0301 — 東京 привет 😀",
+    "x",
+    "a\r\nb",
+    "\nfooBar_baz(HTTPServer/v2)...",
+)
+
 
 class ExactEngine:
     """Encodes plain text, in which a special token's spelling is ordinary characters, and rendered text.
@@ -53,7 +65,7 @@ class ExactEngine:
     def encode(self, texts: Sequence[str], *, rendered: bool) -> Ragged:
         ids = _encode(self.backend, texts)
         if rendered:
-            again = [index for index, text in enumerate(texts) if self.secret in text]
+            again = sorted({*(i for i, text in enumerate(texts) if self.secret in text), *self._unspelt(texts, ids)})
             changed = [self.restore(self.spelling.sub(lambda s: self._aliases[s[0]], texts[i])) for i in again]
         else:
             # The unknown token is common, and only rarely because it was spelt.
@@ -62,6 +74,22 @@ class ExactEngine:
             again = sorted({*ids.rows_of(np.flatnonzero(np.isin(ids.values, others))).tolist(), *spelt})
             changed = [texts[index] for index in again]
         return ids.replace(np.array(again), _encode(self._aliased, changed)) if again else ids
+
+    def _unspelt(self, texts: Sequence[str], ids: Ragged) -> list[int]:
+        """The texts in which a Unigram model found a special token that only the normalizer had spelt."""
+        if isinstance(self._pipeline["model"]["vocab"], dict):
+            return []
+        others = {spelling: number for spelling, number in self.special_ids.items() if number != self.unknown_id}
+        found = ids.select(np.isin(ids.values, [*others.values()])).lengths.tolist()
+        spelt = (sum(map(others.__contains__, self.spelling.findall(text))) for text in texts)
+        return [index for index, (count, expected) in enumerate(zip(found, spelt, strict=True)) if count != expected]
+
+    def redo(self, ids: Ragged, texts: Sequence[str], rows: Array, *, rendered: bool) -> Ragged:
+        """A fast engine's `ids`, with this one's at the ascending `rows`."""
+        try:
+            return ids.replace(rows, self.encode([texts[row] for row in rows], rendered=rendered)) if rows.size else ids
+        except RowError as error:
+            raise RowError(int(rows[error.index]), error.error) from None
 
     def encode_with_offsets(self, texts: Sequence[str]) -> tuple[Ragged, list[Array]]:
         """Plain texts' ids, and for each text an `[n, 2]` array of the characters that each token covers."""

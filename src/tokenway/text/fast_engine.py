@@ -1,4 +1,4 @@
-"""The fast engine: gigatoken, for every text on which it is known to give the ids of `tokenizers`."""
+"""The fast engine for BPE: gigatoken, for every text on which it is known to give the ids of `tokenizers`."""
 
 from __future__ import annotations
 
@@ -13,25 +13,14 @@ import numpy as np
 import orjson
 from tokenizers import pre_tokenizers
 
-from tokenway.core.errors import RowError
 from tokenway.core.ragged import Array, Ragged
 from tokenway.text.characters import CharacterScreen
 from tokenway.text.definition import added_token, stages
-from tokenway.text.exact_engine import ExactEngine
+from tokenway.text.exact_engine import PROBES, ExactEngine
 
 # A call into gigatoken costs as much as 1,000 characters, so short texts go in as one, with a new token between them.
 _SEPARATOR = "\x1e"
 _SHORT_TEXT = 2000
-
-_PROBES = (
-    "Hello, world! It's 2024; they'LL pay $1234567.89.",
-    "",
-    " leading,  double and trailing  ",
-    "a\tb\t't\r\n\r\n  c\n\n3 \n",
-    "naïve cafe\u0301 — 東京 привет 😀",
-    "x",
-    "\nfooBar_baz(HTTPServer/v2)...",
-)
 
 
 class FastEngine:
@@ -57,7 +46,7 @@ class FastEngine:
         self._in_rendered = _IdSet([*invented, *fussy])
         self._in_plain = _IdSet([*invented, *fussy, *exact.special_ids.values()])
         # A tokenizer that treats only a text's first word specially can't take texts joined.
-        self._joins = self._encode_joined(_PROBES).tolist() == self._encode_each(_PROBES).tolist()
+        self._joins = self._encode_joined(PROBES).tolist() == self._encode_each(PROBES).tolist()
 
     @classmethod
     def load(cls, pipeline: dict[str, Any], exact: ExactEngine, vocab_size: int) -> FastEngine | None:
@@ -69,7 +58,7 @@ class FastEngine:
         except (RuntimeError, ValueError, KeyError):
             return None
         spellings = [token["content"] for token in pipeline["added_tokens"]]
-        probes = [*_PROBES, *(f"{s}a {s} b\n{s}{s}\n" for s in spellings[:8] + spellings[-8:])]
+        probes = [*PROBES, *(f"{s}a {s} b\n{s}{s}\n" for s in spellings[:8] + spellings[-8:])]
         agree = engine.encode(probes, rendered=True).tolist() == exact.encode(probes, rendered=True).tolist()
         return engine if agree else None
 
@@ -87,10 +76,7 @@ class FastEngine:
         if not doubtful and not found.size:
             return ids
         rows = np.union1d(np.array(doubtful, np.int64), ids.rows_of(found))
-        try:
-            return ids.replace(rows, self._exact.encode([texts[row] for row in rows], rendered=rendered))
-        except RowError as error:
-            raise RowError(int(rows[error.index]), error.error) from None
+        return self._exact.redo(ids, texts, rows, rendered=rendered)
 
     def _encode_each(self, texts: Sequence[str]) -> Ragged:
         return Ragged.from_rows([self._backend.encode(text).view(np.int32) for text in texts], np.int32)

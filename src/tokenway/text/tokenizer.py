@@ -18,6 +18,7 @@ from tokenway.text.definition import read_definition, stages
 from tokenway.text.exact_engine import ExactEngine
 from tokenway.text.fast_engine import FastEngine
 from tokenway.text.files import Files, find_files, with_eos_token
+from tokenway.text.subword_engine import SubwordEngine
 from tokenway.text.template_sources import with_template
 
 if TYPE_CHECKING:
@@ -122,8 +123,9 @@ class Tokenizer:
         return TokenBytes(self.exact.backend) if self.decoders == ["ByteLevel"] else None
 
     @functools.cached_property
-    def engine(self) -> FastEngine | ExactEngine:
-        return FastEngine.load(self.definition.pipeline, self.exact, self.vocab_size) or self.exact
+    def engine(self) -> FastEngine | SubwordEngine | ExactEngine:
+        pipeline, exact = self.definition.pipeline, self.exact
+        return FastEngine.load(pipeline, exact, self.vocab_size) or SubwordEngine.load(pipeline, exact) or exact
 
     @functools.cached_property
     def wrapping(self) -> tuple[list[int], list[int]]:
