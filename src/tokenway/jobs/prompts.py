@@ -161,13 +161,12 @@ def _pad(rows: list[Array], pad_id: int, side: str, multiple: int, new_tokens: i
             raise DataError(cause, "Shorten it, or raise max_length.", f"prompt {lengths.argmax()}")
         room = min(room or usable, usable - longest)
     extra = -(longest + room) % multiple
-    batch = collate([{"input_ids": row} for row in rows], pad_id, padding_side=side)
-    del batch["labels"]
-    batch["position_ids"] = positions_of(batch["attention_mask"])
+    batch = collate([{"input_ids": row} for row in rows], pad_id, kind="sentences", padding_side=side)
+    if "position_ids" not in batch:
+        batch["position_ids"] = positions_of(batch["attention_mask"])
     columns = (extra, room) if side == "left" else (0, extra + room)
     for name, values in batch.items() if any(columns) else ():
         batch[name] = np.pad(values, ((0, 0), columns), constant_values=pad_id if name == "input_ids" else 0)
-    batch.num_items = 0
     return batch
 
 

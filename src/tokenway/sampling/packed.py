@@ -35,6 +35,7 @@ MAX_DRY_PENALTY = 1e30
 class PackedParams:
     """Attributes:
     record: one `CONTROLS`. Greedy is top-k 1 at temperature 1. `min_p_gap` is how far below the best logit min-p cuts.
+    temperature: what the logits are divided by.
     address: where that record lies.
     largest_id: the largest token id that the params name, or -1.
     finds_repeats: whether the order of the history matters, and not only how often each id is in it.
@@ -43,7 +44,7 @@ class PackedParams:
 
     def __init__(self, params: SamplingParams) -> None:
         is_greedy = params.temperature == 0
-        temperature = 1.0 if is_greedy else max(params.temperature, _LOWEST_TEMPERATURE)
+        self.temperature = temperature = 1.0 if is_greedy else max(params.temperature, _LOWEST_TEMPERATURE)
         values: dict[str, float] = {name: getattr(params, name) for name in (*_FLOATS, *_COUNTS)}
         values |= {
             "temperature": temperature,

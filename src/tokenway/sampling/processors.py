@@ -30,6 +30,10 @@ def _shown_without_options(call: Callable[..., Any]) -> Any:
     return call
 
 
+def _given(options: Mapping[str, Any], known: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if name in known and value is not None}
+
+
 class Processor:
     """Options that say which of `input_ids` are history:
 
@@ -45,8 +49,10 @@ class Processor:
         check_options(options, self.options)
         if len(args) > len(self.options) or options.keys() & list(self.options)[: len(args)]:
             raise DataError(f"{type(self).__name__} got too many arguments", f"It takes: {', '.join(self.options)}.")
-        self._given = dict(zip(self.options, args, strict=False)) | options
-        FusedCall.check({name: value for name, value in self._given.items() if value is not None})
+        self._arguments = dict(zip(self.options, args, strict=False)) | options
+        self._settings = self.options | _given(self._arguments, self.options)
+        self._missing = [name for name, value in self._settings.items() if value is _REQUIRED]
+        FusedCall.check(_given(self._arguments, self.options))
 
     @_shown_without_options
     def __call__(self, input_ids: Any, scores: Any, **options: Any) -> Any:
@@ -54,16 +60,14 @@ class Processor:
 
     def settings(self, options: Mapping[str, Any]) -> dict[str, Any]:
         """A call's options over those of the construction, over the defaults."""
-        settings = dict(self.options)
-        for layer in (self._given, options):
-            settings |= {name: value for name, value in layer.items() if name in settings and value is not None}
-        for name, value in settings.items():
-            if value is _REQUIRED:
+        settings = self._settings | _given(options, self.options) if options else self._settings
+        for name in self._missing:
+            if settings[name] is _REQUIRED:
                 raise DataError(f"{type(self).__name__} has no {name}", "Give it at construction, or in the call.")
         return settings
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in self._given.items())})"
+        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in self._arguments.items())})"
 
 
 class MinLength(Processor):
@@ -176,7 +180,8 @@ class ProcessorList(list[Callable[..., Any]]):
     @_shown_without_options
     def __call__(self, input_ids: Any, scores: Any, **options: Any) -> Any:
         members = list(self._flattened())
-        check_options(options, {name: None for one in members if isinstance(one, Processor) for name in one.options})
+        if options:
+            check_options(options, {k: None for one in members if isinstance(one, Processor) for k in one.options})
         call = FusedCall()
         for member in members:
             settings = member.settings(options) if isinstance(member, Processor) else None

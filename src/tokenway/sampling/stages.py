@@ -19,6 +19,8 @@ from tokenway.sampling.reference_edits import subtract_counts
 from tokenway.sampling.rows import checked_lengths
 
 _CONTROLS = {field.name for field in dataclasses.fields(SamplingParams)} - {"stop_token_ids"}
+_ROW_SETTINGS = {*_CONTROLS, "stop_token_ids", "do_sample"}
+_NUMBERS = {int, float, bool}
 _TEMPERATURE_PLACE = 4
 
 
@@ -59,8 +61,7 @@ class FusedCall:
         if (counts := _dense_counts(settings)) is not None:
             return _subtract(scores, counts, params)
         if settings.keys() == {"temperature"} and all(row.temperature for row in params):
-            temperatures = np.array([row.packed.record["temperature"] for row in params])
-            return cast(scores, "float32") / like(scores, temperatures[:, None])  # One pass.
+            return _divided(cast(scores, "float32"), [row.packed.temperature for row in params])
         history = self._history(input_ids, params)
         if "do_sample" not in settings:
             processed = process_logits(scores, params, **history)
@@ -79,12 +80,11 @@ class FusedCall:
         )
 
     def _params(self, count: int) -> list[SamplingParams]:
-        columns = {name: _per_row(name, self._settings[name], count) for name in _CONTROLS & self._settings.keys()}
-        do_sample = _per_row("do_sample", self._settings.get("do_sample", True), count)
-        temperatures = columns.get("temperature", [1.0] * count)
-        columns["temperature"] = [t if samples else 0 for t, samples in zip(temperatures, do_sample, strict=True)]
-        columns["stop_token_ids"] = _stop_ids(self._settings.get("stop_token_ids", ()), count)
-        return [_cached_params(tuple(columns), values) for values in zip(*columns.values(), strict=True)]
+        given = {name: value for name, value in self._settings.items() if name in _ROW_SETTINGS}
+        if _NUMBERS.issuperset(map(type, given.values())):
+            return [_cached_params(tuple(given), tuple(given.values()))] * count
+        columns = [_stop_ids(v, count) if k == "stop_token_ids" else _per_row(k, v, count) for k, v in given.items()]
+        return [_cached_params(tuple(given), values) for values in zip(*columns, strict=True)]
 
     def _history(self, input_ids: Any, params: list[SamplingParams]) -> dict[str, Any]:
         settings = self._settings
@@ -125,6 +125,13 @@ def _real_tokens(ids: Ragged, rows: Any, columns: Any, attention_mask: Any, pad_
         others = np.concatenate([[0], np.cumsum(ids.values != np.array(_per_row("pad_id", pad_id, len(ids)))[rows])])
         is_real = (others[1:] > others[ids.offsets[rows]]) & (others[:-1] < others[ids.offsets[rows + 1]])
     return is_real
+
+
+def _divided(scores: Any, temperatures: list[float]) -> Any:
+    """One pass, where the kernels would make two."""
+    if len(set(temperatures)) == 1:
+        return scores / temperatures[0]
+    return scores / like(scores, np.array(temperatures, np.float32)[:, None])
 
 
 def _subtract(scores: Any, counts: Any, params: list[SamplingParams]) -> Any:
@@ -172,7 +179,7 @@ def _as_lists(value: Any) -> Any:
 
 
 def _per_row(name: str, value: Any, count: int) -> list[Any]:
-    values = [value] if type(value) in (int, float, bool) else on_host(value).ravel().tolist()
+    values = [value] if type(value) in _NUMBERS else on_host(value).ravel().tolist()
     if len(values) not in (1, count):
         raise DataError(f"{name} is {brief(value)}, for {count} rows", "Give one value for all, or one for each row.")
     return values * count if len(values) == 1 else values
@@ -180,4 +187,8 @@ def _per_row(name: str, value: Any, count: int) -> list[Any]:
 
 @functools.lru_cache(maxsize=4096)
 def _cached_params(names: tuple[str, ...], values: tuple[Any, ...]) -> SamplingParams:
-    return SamplingParams(**dict(zip(names, values, strict=True)))
+    settings = dict(zip(names, values, strict=True))
+    settings["stop_token_ids"] = _stop_ids(settings.get("stop_token_ids", ()), 1)[0]
+    if not settings.pop("do_sample", True):
+        settings["temperature"] = 0
+    return SamplingParams(**settings)

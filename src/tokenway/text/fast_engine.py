@@ -78,8 +78,17 @@ class FastEngine:
         rows = np.union1d(np.array(doubtful, np.int64), ids.rows_of(found))
         return self._exact.redo(ids, texts, rows, rendered=rendered)
 
+    def encode_short(self, text: str) -> Array | None:
+        """A plain text's ids, where that takes no work on a batch: a tenth of the time for a sentence."""
+        if len(text) > _SHORT_TEXT or not text.isascii():
+            return None
+        with self._lock:
+            ids = self._backend.encode(text).view(np.int32)
+        return ids if self._in_plain.ids.isdisjoint(ids.tolist()) else None
+
     def _encode_each(self, texts: Sequence[str]) -> Ragged:
-        return Ragged.from_rows([self._backend.encode(text).view(np.int32) for text in texts], np.int32)
+        rows = [self._backend.encode(text).view(np.int32) for text in texts]
+        return Ragged(rows[0], np.array([0, len(rows[0])])) if len(rows) == 1 else Ragged.from_rows(rows, np.int32)
 
     def _encode_joined(self, texts: Sequence[str]) -> Ragged:
         values = self._backend.encode(_SEPARATOR.join(texts)).view(np.int32)
@@ -95,12 +104,13 @@ class _IdSet:
     """A few ids. Most of a vocabulary lies in one gap between them, so two comparisons rule out most tokens."""
 
     def __init__(self, ids: Sequence[int]) -> None:
+        self.ids = frozenset(ids)
         self._holds = np.zeros(max(ids) + 1, bool)
         self._holds[ids] = True
         self._gap = max(itertools.pairwise([-1, *sorted(ids)]), key=lambda pair: pair[1] - pair[0])
 
     def positions_in(self, values: Array) -> Array:
-        outside = np.flatnonzero((values <= self._gap[0]) | (values >= self._gap[1]))
+        outside = ((values <= self._gap[0]) | (values >= self._gap[1])).nonzero()[0]
         return outside[self._holds[values[outside]]]
 
 

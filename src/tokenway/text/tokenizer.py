@@ -85,6 +85,10 @@ class Tokenizer:
             add_special_tokens: add what the tokenizer puts around a text, such as BOS or `[CLS]` and `[SEP]`.
             rendered: the text comes from a template, so the special tokens spelt in it are those tokens.
         """
+        engine, is_plain = self.engine, type(text) is str and not rendered
+        if is_plain and isinstance(engine, FastEngine) and (ids := engine.encode_short(text)) is not None:
+            before, after = self.wrapping if add_special_tokens else ((), ())
+            return np.array([*before, *ids.tolist(), *after], np.int32) if before or after else ids
         try:
             return self.encode_batch([text], add_special_tokens, rendered=rendered).values
         except RowError as error:
@@ -104,6 +108,11 @@ class Tokenizer:
 
     def decode(self, ids: Any, *, skip_special_tokens: bool = False) -> str:
         """The text of a 1-D list, array or tensor of ids."""
+        if type(ids) is list and self.token_bytes and not skip_special_tokens:
+            try:  # Ids that were spelt before need no check.
+                return b"".join(map(self.token_bytes.get, ids)).decode(errors="replace")  # type: ignore[arg-type]
+            except TypeError:
+                pass
         numbers = Ragged.from_ids([[ids] if isinstance(ids, int | np.integer) else ids], "ids").values
         outside = numbers[(numbers < 0) | (numbers >= self.vocab_size)]
         if outside.size:

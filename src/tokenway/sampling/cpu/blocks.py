@@ -124,6 +124,15 @@ def open_block(state: Any, block: int) -> Any:
 
 
 @subroutine(forceinline=True)
+def read_block(state: Any, block: int) -> Any:
+    """A block's final values, for a pass that needs them only once. One that no edit touches stays closed."""
+    is_touched = pointer(state.is_open, np.uint8)[block] or pointer(state.allowed, np.int64)[block] != -1
+    if is_touched or (state.counts and pointer(counted_blocks(state), np.uint8)[block]):
+        return open_block(state, block)
+    return widen(state.logits, state.encoding, block) + 0.0
+
+
+@subroutine(forceinline=True)
 def next_block(state: Any, start: int, floor: Any) -> int:
     """The first block from `start` on that may hold a value of at least `floor`, or -1."""
     bounds = pointer(state.bounds, np.float32)

@@ -13,14 +13,15 @@ import numpy as np
 
 from tokenway.core.jit import kernel, pointer, record_at, subroutine, take_ticket
 from tokenway.core.rng import derive_key
-from tokenway.sampling.cpu.blocks import find_best, open_block, scan
+from tokenway.sampling.cpu.blocks import find_best, open_block, read_block, scan
 from tokenway.sampling.cpu.common_cuts import common_cut, draw_common
 from tokenway.sampling.cpu.edits import apply_edits
 from tokenway.sampling.cpu.history import open_raised_blocks, update_counts
 from tokenway.sampling.cpu.lanes import WIDTH, store, where
+from tokenway.sampling.cpu.mass import NEGLIGIBLE_GAP, measure, value_at_gap
 from tokenway.sampling.cpu.race import race
-from tokenway.sampling.cpu.ranks import NO_TOKEN, rank_of, reaches, token_of, value_of
-from tokenway.sampling.cpu.rare_cuts import apply_rare_cuts, mass_and_mean_gap
+from tokenway.sampling.cpu.ranks import EVERY_TOKEN, NO_TOKEN, rank_of, reaches, token_of, value_of
+from tokenway.sampling.cpu.rare_cuts import apply_rare_cuts
 from tokenway.sampling.cpu.top_k import above_all, list_tokens, top_k_cut
 from tokenway.sampling.cpu.workspace import JOB, STATE
 from tokenway.sampling.packed import CONTROLS
@@ -98,8 +99,9 @@ def _write_processed(state: Any, cut: int, address: int) -> None:
     for block in range(state.blocks):
         target, place = (out, block) if block < whole else (tail, 0)
         if cut != NO_TOKEN and pointer(state.bounds, np.float32)[block] >= value_of(cut):
-            values = open_block(state, block)
-            store(target, place, where(reaches(values, block, cut), values / temperature, -np.inf))
+            values = read_block(state, block)
+            scaled = values if temperature == 1 else values / temperature
+            store(target, place, scaled if cut == EVERY_TOKEN else where(reaches(values, block, cut), scaled, -np.inf))
         else:
             store(target, place, -np.inf)
     for token in range(whole * WIDTH, state.size):
@@ -109,7 +111,7 @@ def _write_processed(state: Any, cut: int, address: int) -> None:
 @subroutine
 def _write_logprobs(job: Any, state: Any, index: int, token: int, cut: int) -> None:
     """The results start as -inf and -1, and the caller sorts each row's top few."""
-    log_mass = math.log(mass_and_mean_gap(state, cut)[0])
+    log_mass = math.log(measure(state, cut, value_at_gap(state, NEGLIGIBLE_GAP), above_all(state))[0])
     if token >= 0:
         open_block(state, token // WIDTH)
         value = pointer(state.values, np.float32)[token]

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tokenway.core.jit import pointer, subroutine
-from tokenway.sampling.cpu.blocks import counted_blocks, next_block, open_block
+from tokenway.sampling.cpu.blocks import counted_blocks, next_block, read_block
 from tokenway.sampling.cpu.lanes import WIDTH, load, total, view, where
 from tokenway.sampling.cpu.ranks import EVERY_TOKEN, LOWEST, reaches, value_of
 
@@ -48,7 +48,7 @@ def measure(state: Any, cut: int, floor: Any, higher_cut: int) -> tuple[float, f
     floor, higher_floor = max(floor, value_of(cut)), value_of(higher_cut)
     block = next_block(state, np.int64(0), floor)
     while block >= 0:
-        values = open_block(state, block)
+        values = read_block(state, block)
         masses = exponential(gaps_of(state, values))
         kept += total(masses if cut == EVERY_TOKEN else where(reaches(values, block, cut), masses, 0.0))
         if pointer(state.bounds, np.float32)[block] >= higher_floor:
