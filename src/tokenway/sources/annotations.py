@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tokenway.core.errors import DataError, brief
 from tokenway.sources.cells import as_number, as_text, parsed
-from tokenway.sources.labels import clean_label
+from tokenway.sources.labels import clean_label, clean_labels
 
-_clean_tag = functools.lru_cache(maxsize=4096)(clean_label)
 _SPAN_FORMS = 'Write [start, end, type] or {"start": ..., "end": ..., "label": ...}, with the end excluded.'
 
 
@@ -20,7 +18,7 @@ def read_tags(words: Any, tags: Any) -> tuple[list[str], list[Any]]:
         raise DataError(f"the words are {brief(words)} and the tags {brief(tags)}", "Give two lists of one length.")
     if {*map(type, words)} != {str}:
         words = [as_text(word, "word") for word in words]
-    return words, list(map(_clean_tag if {*map(type, tags)} <= {str, int} else clean_label, tags))
+    return words, clean_labels(tags)
 
 
 def read_spans(text: str, spans: Any) -> list[tuple[Any, int, int]]:

@@ -24,6 +24,9 @@ def read_conll(lines: Iterable[str], name: str, options: ReadOptions) -> Iterato
     """A word is in a line's first column and its tag in the last, unless `header` names the columns."""
     width = len(options.header)
     for number, run in _paragraphs(lines, name, " \t\n"):
+        if width and (columns := _plain_columns(run, width)):
+            yield number, _sentence(columns, options)
+            continue
         rows = [(n, _cells(line)) for n, line in enumerate(run, number) if line[0] not in "#-" or not _is_comment(line)]
         if not rows:
             continue
@@ -32,9 +35,21 @@ def read_conll(lines: Iterable[str], name: str, options: ReadOptions) -> Iterato
             cause = f"this line has the columns {brief(wrong[0][1])}, and should have {width}"
             yield wrong[0][0], Bad(DataError(cause, "Write a word and its tag on each line."), "".join(run))
         else:
-            columns = list(map(list, zip(*(cells for _, cells in rows), strict=True)))
-            named = dict(zip(options.header, columns, strict=False))
-            yield rows[0][0], named or {"tokens": columns[0], "tags": columns[-1]}
+            yield rows[0][0], _sentence(list(map(list, zip(*(cells for _, cells in rows), strict=True))), options)
+
+
+def _sentence(columns: list[list[str]], options: ReadOptions) -> dict[str, list[str]]:
+    return dict(zip(options.header, columns, strict=False)) or {"tokens": columns[0], "tags": columns[-1]}
+
+
+def _plain_columns(lines: list[str], width: int) -> list[list[str]] | None:
+    """A whole sentence at once, if single tabs or single spaces part its cells and no line could be a comment."""
+    text = "".join(lines)
+    cells = text.split()
+    line = ("\t" if "\t" in text else " ").join(["%s"] * width) + "\n"
+    if len(cells) != width * len(lines) or line * len(lines) % tuple(cells) != text:
+        return None
+    return None if "# " in text or "-DOCSTART-" in text else [cells[column::width] for column in range(width)]
 
 
 def _cells(line: str) -> list[str]:

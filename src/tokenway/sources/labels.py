@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import re
 from collections.abc import Iterable, Sequence
@@ -30,6 +31,14 @@ def read_truth(value: Any) -> bool:
 
 def clean_label(value: Any, *, is_score: bool = False) -> int | float | str:
     """A number, or a name without the spaces around it. True and false are 1 and 0."""
+    return (_clean_known if type(value) in (str, int) else _clean)(value, is_score)
+
+
+def clean_labels(values: list[Any]) -> list[int | float | str]:
+    return list(map(_clean_known if {*map(type, values)} <= {str, int} else _clean, values))
+
+
+def _clean(value: Any, is_score: bool = False) -> int | float | str:
     if type(value) is str and _DECIMAL_COMMA.fullmatch(value):
         if not is_score:
             raise DataError(
@@ -44,6 +53,9 @@ def clean_label(value: Any, *, is_score: bool = False) -> int | float | str:
     if type(value) is not str or not value.strip() or is_score or re.search("[\ud800-\udfff]", value):
         raise DataError(f"the label is {brief(value)}", f"Give {'a number' if is_score else 'one name or number'}.")
     return value.strip()
+
+
+_clean_known = functools.lru_cache(maxsize=4096)(_clean)
 
 
 class Survey:
