@@ -248,7 +248,7 @@ def test_another_tools_store_with_an_empty_row(dtype):
 def test_a_job_takes_fixed_shapes_with_filler(tmp_path):
     view = as_view(write_store(tmp_path, made_up("classification", 9), schema_for("classification")))
     collator = Collator.of(view, buckets=[6, 10], overflow="cut", pad_id=70_000)
-    view = collator.fit(view)
+    view = collator.limits.fit(view)
     short = np.flatnonzero(collator.layout.widths(view.sizes().max(axis=0)) == 6)
     batch = collator.take(view, np.append(short, -1))
     assert batch["input_ids"].shape == (len(short) + 1, 6) and batch.rows.tolist() == [*short, -1]

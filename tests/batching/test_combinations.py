@@ -55,6 +55,17 @@ def test_floats_and_flags_follow_their_tokens(convert, options):
         assert batch["flags"].tolist() == (ids % 2).tolist()
 
 
+def test_fields_that_only_look_like_weights():
+    assert tw.collate([{"input_ids": [1, 2], "labels": 1, "features": [0.5, 1.5]}], length=8)["features"].shape == (
+        1,
+        2,
+    )
+    with pytest.raises(tw.DataError, match="not like the other sources'"):
+        tw.mix([[{"input_ids": [1, 2], "weights": weights}] for weights in ([0.5, 1.5], [1, 1])])
+    with pytest.raises(tw.DataError, match="its own loss_mask"):
+        tw.collate([{"input_ids": [1, 2], "loss_mask": [0.0, 1.0]}], layout="megatron")
+
+
 @pytest.mark.parametrize("kind", ["sentences", "tagging", "seq2seq", "spans", "classification"])
 def test_rows_read_from_a_store_load_as_the_store_does(tmp_path, kind):
     rows = [row | {"reward": 0.5} for row in made_up("prefix_lm" if kind == "sentences" else kind, 6)]

@@ -70,7 +70,14 @@ def test_a_numbered_part_is_not_joined_with_higher_numbers(tmp_path):
 
 @pytest.mark.parametrize(
     "names",
-    ["train0 val0", "training eval", "Train Val", "test_run_train test_run_val", "dev-web_train_01 dev-web_val_00"],
+    [
+        "train0 val0",
+        "training eval",
+        "Train Val",
+        "test_run_train test_run_val",
+        "dev-web_train_01 dev-web_val_00",
+        "train_dev val_dev",
+    ],
 )
 def test_flat_splits_are_never_joined(tmp_path, monkeypatch, names):
     (folder := tmp_path / "run[1]").mkdir()
@@ -83,11 +90,22 @@ def test_flat_splits_are_never_joined(tmp_path, monkeypatch, names):
         assert column(tw.Store.open(path, "training" if "training" in names else "train")) == [[0]]
 
 
-def test_two_flat_sets_of_one_split_are_joined_only_by_a_glob(tmp_path):
-    for token, name in enumerate(["train", "train_small"]):
+@pytest.mark.parametrize("names", ["train train_small", "train_0 train_final", "train train2", "train2_0 train_0"])
+def test_two_flat_sets_of_one_split_are_joined_only_by_a_glob(tmp_path, names):
+    for token, name in enumerate(names.split()):
         files.llmc(tmp_path / f"{name}.bin", [token])
-    assert [column(tw.Store.open(tmp_path, split)) for split in ("train", "train_small")] == [[[0]], [[1]]]
+    with pytest.raises(tw.DataError, match="several sets"):
+        tw.Store.open(tmp_path, "train")
     assert column(tw.Store.open(tmp_path / "*.bin")) == [[0], [1]]
+
+
+def test_a_glob_does_not_join_the_folders_of_two_splits(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("shards")
+    for split in ("train", "val"):
+        (folder / split).mkdir()
+        files.llmc(folder / split / "000.bin", [1])
+    with pytest.raises(tw.DataError, match="several sets"):
+        tw.Store.open(folder / "*/*.bin")
 
 
 def test_a_tokenizer_must_fit_the_rows(tmp_path):

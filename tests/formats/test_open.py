@@ -185,7 +185,7 @@ def test_flat_shards_are_chosen_by_split_or_glob_in_natural_order(tmp_path):
     for name, token in (("web_train_10", 10), ("web_train_9", 9), ("web_val_0", 1)):
         files.llmc(tmp_path / f"{name}.bin", [token])
     assert column(tw.Store.open(tmp_path, "train")) == column(tw.Store.open(tmp_path / "*train*")) == [[9], [10]]
-    with pytest.raises(tw.DataError, match="train, val"):
+    with pytest.raises(tw.DataError, match=r"web_train_\*.bin, web_val_\*.bin"):
         tw.Store.open(tmp_path)
 
 

@@ -5,7 +5,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import tokenway as tw
-from tests.formats.files import contents
+from tests.formats.files import contents, megatron
 from tests.stores import schema_of, write_store
 
 
@@ -75,6 +75,30 @@ def test_a_split_keeps_its_tokenizer_its_pairs_and_its_documents(golden, tmp_pat
     later = tw.subset(write_store(tmp_path / "documents", rows, schema), slice(7, None))
     converted = tw.Store.open(tw.convert(later, tmp_path / "later", "megatron").path)
     assert [int(row["document_index"]) for row in converted] == [0, 0, 1, 1, 1]
+
+
+def test_a_mix_with_windows_is_written_as_it_is_loaded(tmp_path):
+    text, chats = made_up(tmp_path / "text", "text", 9), made_up(tmp_path / "chat", "chat", 3)
+    windows = tw.windows(text, 12)
+    mixed = tw.mix([windows, text])
+    tw.verify(converted := tw.Store.open((done := tw.convert(mixed, tmp_path / "store", "tokenway")).path))
+    loaded = next(iter(tw.Loader(mixed, len(mixed), shuffle=False)))
+    np.testing.assert_array_equal([row["reward"] for row in converted], loaded["reward"])
+    assert f"leave out {windows.losses.tokens} of" in done.notes[0]
+    with pytest.raises(tw.DataError, match="in its columns"):
+        tw.convert([windows, text], tmp_path / "both", "tokenway")
+
+    mixed = tw.mix([windows, chats])
+    exported = tw.export(mixed, tmp_path / "out", 12, len(mixed), inputs=["labels"], format="npy")
+    loaded = next(iter(tw.Loader(mixed, len(mixed), shuffle=False, length=12)))
+    assert np.array_equal(np.load(tmp_path / "out/labels/labels_0.npy"), loaded["labels"])
+    assert exported.lost_tokens == windows.losses.tokens > 0
+
+
+def test_a_mix_fuses_no_documents(tmp_path):
+    stores = [tw.Store.open(megatron(tmp_path / name, [[1], [2], [3], [4]], documents=[0, 2, 4])) for name in "ab"]
+    converted = tw.Store.open(tw.convert(tw.mix(stores), tmp_path / "mixed", "megatron").path)
+    assert len(converted) == 8 and "document_index" not in converted[0]
 
 
 def test_packs_and_lists_are_refused(tmp_path):

@@ -10,9 +10,11 @@ import numpy as np
 import xxhash
 
 from tokenway.batching.collator import Collator
-from tokenway.batching.dicts import Columns, Parsed, columns_of, depth, parse, parse_rows
+from tokenway.batching.dicts import Parsed, columns_of, parse, parse_rows
 from tokenway.batching.listed import Listed
 from tokenway.batching.options import COLLATE_OPTIONS
+from tokenway.batching.python_ints import depth
+from tokenway.batching.unpacking import Columns
 from tokenway.core.batch import Batch
 from tokenway.core.errors import DataError, check_int, check_options
 from tokenway.core.schema import Field, Schema
@@ -53,17 +55,17 @@ def collate(
         options = {name: value for name, value in facts.items() if value} | options
     options["pad_id"], options["layout"] = 0 if pad_id is None else pad_id, layout
     if "input_ids" in columns and depth(columns["input_ids"][0]) == 2:
-        return _collate_choices(columns, (extras,) if isinstance(extras, str) else extras, options)
+        return _collate_choices(columns, (extras,) if isinstance(extras, str) else extras or (), options)
     is_masked = bool(options.get("mlm_probability"))
     parsed = parse_rows(columns, rows[0], kind, extras, is_masked=is_masked)
     collator = _collator_for(parsed, options)
     if position is None:  # Shuffling then gives a row another mask in each epoch.
         position = xxhash.xxh3_64_intdigest(parsed.values["input_ids"].values.data) >> 2 if is_masked else 0
     position = check_int("position", position)
-    if not collator.has_limit:
+    if not collator.limits.apply:
         indices = np.arange(len(rows))
         return collator.gather(collator.prepare(parsed.pieces(), indices, position), indices)
-    view = collator.fit(Listed(parsed, options.get("special_ids")))
+    view = collator.limits.fit(Listed(parsed, options.get("special_ids")))
     if len(indices := np.arange(len(view))):
         batch = collator.gather(collator.prepare(view.pieces(indices), indices, position), view.origins(indices))
     else:
@@ -98,7 +100,7 @@ def _collate_choices(columns: Columns, extras: Collection[str], options: dict[st
         )
     listed = Listed(parse(choices, "sentences"), options.get("special_ids"))
     collator = Collator.of(listed, **options | {"return_tensors": "np"})
-    view = collator.fit(listed)
+    view = collator.limits.fit(listed)
     if len(view) < len(listed):
         raise DataError("the overflow rule would drop one of a row's choices", "Use 'truncate' or 'cut'.")
     is_real = np.arange(counts.max()) < counts[:, None]

@@ -10,13 +10,14 @@ import numpy as np
 
 from tokenway.batching.gather import READABLE, count_trained, move_ignored_to_mask, place_ramps, place_runs
 from tokenway.batching.layout import Layout, Placement
+from tokenway.batching.limits import Limits
 from tokenway.batching.masking import Masker
 from tokenway.batching.nested import pad_nested, span_targets
 from tokenway.batching.options import CAUSAL, PACKABLE, CollateOptions
-from tokenway.batching.pieces import OBJECT, Pieces, count_labels, round_up, sum_by, unmovable_fields, values_of
+from tokenway.batching.pieces import OBJECT, Pieces, count_labels, sum_by, unmovable_fields, values_of
 from tokenway.batching.view import View
 from tokenway.core.batch import IGNORE, Batch
-from tokenway.core.errors import DataError, check_int
+from tokenway.core.errors import DataError
 from tokenway.core.ragged import Array, Ragged
 from tokenway.core.rows import Spans
 from tokenway.core.schema import Field, Schema
@@ -25,7 +26,7 @@ from tokenway.core.schema import Field, Schema
 class Collator:
     """Makes batches of one schema's rows. What a batch holds follows from the fields, and from `CollateOptions`.
 
-    A job needs three calls: `Collator.of(view, ...)`, `fit(view)`, then `take(fitted, indices)` for each batch.
+    A job needs three calls: `Collator.of(view, ...)`, `limits.fit(view)`, then `take(fitted, indices)` for each batch.
     """
 
     def __init__(self, schema: Schema, is_packed: bool, has_packs: bool, options: Mapping[str, Any]) -> None:
@@ -42,6 +43,8 @@ class Collator:
         self._is_shifted = self._is_causal and (is_megatron or kind == "prefix_lm")
         if settings.layout != "padded" and kind not in PACKABLE and not self._masker:
             raise DataError(f"{kind} rows have no {settings.layout} layout", "Use layout='padded'.")
+        if is_megatron and "loss_mask" in schema.sequences[0]:
+            raise DataError("the megatron layout makes its own loss_mask", "Give labels of -100, or rename the field.")
         if settings.completion_mask and (kind not in CAUSAL or self._masker):
             raise DataError(f"{kind} rows have no completion", "Leave out completion_mask.")
         if settings.dense_spans and (kind != "spans" or not (settings.span_types or schema.classes)):
@@ -56,8 +59,8 @@ class Collator:
         # An encoder-decoder would hand `position_ids` to its decoder too.
         is_moved = kind != "seq2seq" and (settings.padding_side == "left" or settings.position_offset > 0)
         self._gives_positions = is_megatron or is_moved
-        self.has_limit = bool(settings.widths or settings.total_length or settings.overflow != "error")
         self._sides = ("chosen_", "rejected_") if kind == "preference" else ("",)
+        self.limits = Limits(settings, self.layout, self._sides)
         # The padding of each field that has a value for each token.
         names = [name.removeprefix(self._sides[0]) for name in schema.sequences[0]]
         fills = {name: settings.pad_values.get(name, 0) for name in names} | {"input_ids": self._pad_id}
@@ -74,43 +77,6 @@ class Collator:
     @classmethod
     def of(cls, view: View, **options: Any) -> Collator:
         return cls(view.schema, view.is_packed, view.has_packs, options)
-
-    def fit(self, view: View, max_tokens: int | None = None) -> View:
-        """`view` after the overflow rule, if a width or a batch's `max_tokens` limits its rows."""
-        options, limits = self._options, [*self._options.widths[-1:]]
-        if budget := min(filter(None, (max_tokens, options.total_length)), default=None):
-            each = budget // (1 if view.is_packed else len(view.schema.sequences))
-            if self.layout.pads_rows and (widths := options.widths):  # A row costs its whole bucket.
-                if each < widths[0]:
-                    raise DataError(f"a row takes at least {widths[0]:,} places, over max_tokens", "Raise max_tokens.")
-                each = max(width for width in widths if width <= each)
-            limits.append(max(each // self.layout.multiple * self.layout.multiple, 1))
-        if not limits and options.overflow != "error":
-            raise DataError(f"overflow is {options.overflow!r}, but nothing limits a row", "Give length or buckets.")
-        return view.fitted(min(limits), options.overflow) if limits else view
-
-    def budget(self, view: View, batch_size: int | None, max_tokens: int | None) -> int | None:
-        """The most that a batch's rows may cost, so that it stays within `max_tokens` and `total_length`."""
-        limits = [] if max_tokens is None else [check_int("max_tokens", max_tokens, self.layout.multiple)]
-        if total := self._options.total_length:
-            most = view.length * check_int("batch_size", batch_size, 1) if view.length and batch_size else None
-            limits += [] if most and most <= total else [total]
-        return min(limits) // self.layout.multiple * self.layout.multiple if limits else None
-
-    def most_rows(self, view: View, batch_size: int | None) -> int | None:
-        """In a batch that is filled up to a budget. Its padding is a sequence too."""
-        if not self._options.max_sequences or view.is_packed or not self.layout.is_flat:
-            return batch_size
-        return batch_size or max((self._options.max_sequences - 1) // len(self._sides), 1)
-
-    def costs(self, view: View, indices: Array, epoch: int) -> Array:
-        """The places that each row takes in a batch of rows like it."""
-        if self.layout.align > 1 and not self.layout.pads_rows:
-            pieces = view.pieces(indices, epoch)
-            slots = [round_up(pieces.fields[f"{side}input_ids"].lengths, self.layout.align) for side in self._sides]
-            return sum_by(np.sum(slots, axis=0), pieces.bounds)
-        sizes = view.sizes(indices, epoch)
-        return self.layout.widths(sizes.max(axis=0)) * len(sizes) if self.layout.pads_rows else sizes.sum(axis=0)
 
     def count(self, view: View, indices: Array, epoch: int) -> Array:
         """For each row, the items that the loss covers. Only masking reads the tokens to find out."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import numbers
 import pickle
 from collections.abc import Collection, Mapping, Sequence
@@ -11,19 +10,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tokenway.batching.options import PACKABLE
 from tokenway.batching.pieces import OBJECT, Pieces
-from tokenway.batching.python_ints import ragged_ints
+from tokenway.batching.python_ints import depth, ragged_ints
+from tokenway.batching.unpacking import PACKING_FIELDS, Columns, unpack_rows
 from tokenway.core.batch import IGNORE
 from tokenway.core.errors import DataError, brief, check_choice
 from tokenway.core.ragged import Array, Ragged, on_host
 from tokenway.core.rows import Spans
 from tokenway.core.schema import KINDS, Field, Schema
 
-Columns = dict[str, list[Any]]
-
 _TOKENS = Field("int64")
 _BY_PRODUCTS = ("special_tokens_mask", "offset_mapping", "word_ids")  # Tokenizers give these; no model takes them.
-_PACKING = {"position_ids", "chosen_position_ids", "seq_lengths", "next_label"}
 _MODEL_SCALARS = ("labels", "start_positions", "end_positions", "next_sentence_label")
 
 
@@ -67,16 +65,9 @@ def columns_of(rows: Sequence[Mapping[str, Any]]) -> Columns:
     return {name: [row[name] for row in rows] for name in names}
 
 
-def depth(value: Any) -> int:
-    """A value's number of axes, as its first items show it."""
-    if isinstance(value, (list, tuple)):
-        return 1 + (depth(value[0]) if value else 0)
-    return getattr(value, "ndim", 0)
-
-
 def parse_rows(columns: Columns, first: Any, kind: str | None, extras: Collection[str], *, is_masked: bool) -> Parsed:
     """`parse`, with what the `first` row knows if it was read from a store or a view."""
-    extras = (extras,) if isinstance(extras, str) else extras
+    extras = (extras,) if isinstance(extras, str) else extras or ()
     if (schema := getattr(first, "schema", None)) is None:
         return parse(columns, kind, extras, is_masked=is_masked)
     if is_masked and schema.kind == "text" and columns.pop("next_label", None):  # A window's labels are causal.
@@ -100,7 +91,7 @@ def parse(
     if kind is not None:
         check_choice("kind", kind, KINDS)
     is_joined = "next_label" in columns
-    bounds = None if _PACKING.isdisjoint(columns) else _unpack_rows(columns, extras)
+    bounds = None if PACKING_FIELDS.isdisjoint(columns) else unpack_rows(columns, extras)
     guess = kind or ("chat" if is_joined else _guess_kind(columns, is_masked))
     fields, values = {}, {}
     for name, form in KINDS[guess].items():
@@ -196,9 +187,10 @@ def _read_other(name: str, column: list[Any], ids: Ragged | None, kind: str, is_
             if _aligned(values := ragged_ints(column, name), ids):
                 return _TOKENS, values
         with contextlib.suppress(DataError):  # Such as weights or advantages.
-            arrays = list(map(on_host, column))
+            arrays, shapes = list(map(on_host, column)), [(length,) for length in ids.lengths.tolist()]
             kinds = {array.dtype.kind for array in arrays if array.size}
-            if kinds <= set("biuf") and [array.shape for array in arrays] == [(n,) for n in ids.lengths.tolist()]:
+            is_chance = kind not in PACKABLE and len(set(shapes)) == 1  # A classifier's features may be that many.
+            if kinds <= set("biuf") and [array.shape for array in arrays] == shapes and not is_chance:
                 field = Field("float32") if "f" in kinds else _TOKENS
                 return field, Ragged.from_rows(arrays, field.dtype)
     try:
@@ -207,51 +199,3 @@ def _read_other(name: str, column: list[Any], ids: Ragged | None, kind: str, is_
         raise DataError(f"{name} can't be copied: {error}", "Leave it out of the rows.") from None
     values = Ragged.from_lengths(np.frombuffer(b"".join(pickles), np.uint8), [len(data) for data in pickles])
     return Field(OBJECT, "string", is_extra), values
-
-
-def _unpack_rows(columns: Columns, extras: Collection[str]) -> Array | None:
-    """Turn the rows of packs and windows back into examples. Returns which share a row, if rows are packed."""
-    cuts = {}
-    for side in ("chosen_", "rejected_") if "chosen_input_ids" in columns else ("",):
-        if (edges := _sequence_edges(columns, side)) is not None:
-            cuts[side] = edges
-    if "next_label" in columns:
-        targets = zip(columns.get("labels") or columns["input_ids"], columns["next_label"], strict=True)
-        columns["labels"] = [np.append(labels, last) for labels, last in targets]
-    overlap = columns.pop("next_label", None) is not None
-    if not cuts:
-        return None
-    counts = [len(edges) - 1 for edges in next(iter(cuts.values()))]
-    for name, column in columns.items():
-        own = next((edges for side, edges in cuts.items() if name.startswith(side)), None)
-        more, examples = overlap and name == "labels", []
-        for row, (value, count) in enumerate(zip(column, counts, strict=True)):
-            size = len(value) if depth(value) else None
-            if own is not None and name != "label" and name not in extras and size == own[row][-1] + more:
-                examples += [value[start : stop + more] for start, stop in itertools.pairwise(own[row])]
-            else:
-                examples += list(value) if size == count else [value] * count
-        columns[name] = examples
-    return np.cumsum([0, *counts])
-
-
-def _sequence_edges(columns: Columns, side: str) -> list[list[int]] | None:
-    """Each row's boundaries, from trl's `seq_lengths` or from `position_ids` that count up from 0 in each sequence."""
-    if "seq_lengths" in columns:
-        edges = [
-            [0, *np.cumsum(lengths).tolist()] for lengths in ragged_ints(columns.pop("seq_lengths"), "seq_lengths")
-        ]
-    elif (name := f"{side}position_ids") in columns and depth(columns[name][0]) == 1:
-        positions = ragged_ints(columns[name], name)
-        values = positions.values
-        if not ((values == 0) | ((positions.columns > 0) & (values == np.roll(values, 1) + 1))).all():
-            return None  # The caller's own positions, which go to the model as they are.
-        del columns[name]
-        edges = [[0, *(np.flatnonzero(row[1:] == 0) + 1).tolist(), len(row)] for row in positions]
-    else:
-        return None
-    for index, (row, ids) in enumerate(zip(edges, columns.get(f"{side}input_ids", ()), strict=False)):
-        if row[-1] != len(ids):
-            cause = f"it has {len(ids)} tokens, and its sequences have {row[-1]}"
-            raise DataError(cause, "Correct its position_ids or seq_lengths.", f"row {index}")
-    return edges

@@ -73,18 +73,20 @@ class Loader(Cursor):
         options |= {"return_tensors": "pt"} if pin_memory else {}
         given = as_view(rows, kind, options.get("special_ids"), extras, is_masked=bool(options.get("mlm_probability")))
         collator = self._collator = Collator.of(given, **{k: v for k, v in options.items() if k in COLLATE_OPTIONS})
-        settings = dataclasses.replace(settings, max_tokens=collator.budget(given, batch_size, settings.max_tokens))
+        settings = dataclasses.replace(
+            settings, max_tokens=collator.limits.budget(given, batch_size, settings.max_tokens)
+        )
         if settings.max_tokens:
-            settings = dataclasses.replace(settings, batch_size=collator.most_rows(given, batch_size))
+            settings = dataclasses.replace(settings, batch_size=collator.limits.most_rows(given, batch_size))
         if fill and settings.max_tokens:
             raise DataError("fill needs a fixed batch size", "Leave out fill, or max_tokens and total_length.")
-        view = self.rows = collator.fit(given, settings.max_tokens)
+        view = self.rows = collator.limits.fit(given, settings.max_tokens)
         self.losses = view.losses
         facts = Rows(
             len(view),
             view.shuffled,
             lengths=lambda indices, epoch: view.sizes(indices, epoch).sum(axis=0),
-            costs=lambda indices, epoch: collator.costs(view, indices, epoch),
+            costs=lambda indices, epoch: collator.limits.costs(view, indices, epoch),
             is_padded=collator.layout.pads_rows,
             has_filler=True,
             ahead=max(min(_ROWS_AHEAD, _TOKENS_AHEAD // (view.length or 1)), 1),

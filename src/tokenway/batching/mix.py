@@ -194,6 +194,12 @@ class Mix(View):
         return answers
 
 
+def _nature(name: str, field: Field) -> tuple[Any, ...]:
+    """What must agree. Ids of any dtype can be widened, and so can a kept number."""
+    is_float = field.dtype.startswith("float") and field.form == "sequence" and name != "input_ids"
+    return *field[1:], field.dtype == OBJECT, is_float
+
+
 def _shared_schema(schemas: Sequence[Schema]) -> Schema:
     kinds = {schema.kind for schema in schemas}
     if len(kinds) > 1 and kinds != {"text", "chat"}:
@@ -202,7 +208,7 @@ def _shared_schema(schemas: Sequence[Schema]) -> Schema:
     for number, schema in enumerate(schemas):
         for name, field in fields.items():
             own = schema.fields.get(name, field if field.is_extra or name == "labels" else None)
-            if own is None or own[1:] != field[1:] or (own.dtype == OBJECT) != (field.dtype == OBJECT):
+            if own is None or _nature(name, own) != _nature(name, field):
                 cause = f"its {name} is missing, or is not like the other sources'"
                 raise DataError(cause, "Prepare the sources with the same options.", f"source {number}")
     facts: dict[str, Any] = {}

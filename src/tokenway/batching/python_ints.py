@@ -47,3 +47,10 @@ def _read_lists(rows: int, values: Array, offsets: Array) -> bool:
         offsets[number + 1] = done
     _give_gil(gil)
     return is_sound and done == len(values)
+
+
+def depth(value: Any) -> int:
+    """A value's number of axes, as its first items show it."""
+    if isinstance(value, (list, tuple)):
+        return 1 + (depth(value[0]) if value else 0)
+    return getattr(value, "ndim", 0)

@@ -139,7 +139,7 @@ class Stored(View):
 
     def __init__(self, rows: MappedRows) -> None:
         self._rows, self.schema, self.stores = rows, rows.schema, [rows]
-        self._remake = functools.partial(Stored, rows)
+        self._remake, self.losses = functools.partial(Stored, rows), getattr(rows, "losses", self.losses)
 
     def __len__(self) -> int:
         return len(self._rows)

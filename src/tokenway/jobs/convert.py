@@ -92,4 +92,6 @@ def convert(
         raise DataError(f"converting to {to} would lose {' and '.join(lost)}", remedy, str(stores[0].path))
     with progress_bar(rows.tokens, enabled=progress) as rows.advance:
         target.publish()
+    if lost_tokens := sum(store.losses.tokens for store in stores):
+        target.notes.append(f"The views leave out {lost_tokens:,} of their stores' tokens.")
     return Converted(target.out, len(rows), rows.tokens, dropped, target.notes)

@@ -41,6 +41,7 @@ class ViewStore(Store):
         if view.is_packed:
             cause = "these rows are packed, and only a batch can keep their examples apart"
             raise DataError(cause, "Give the rows that they were made from.")
+        self.losses = view.losses
         self._view, self._bases = view, cast("Sequence[Store]", view.stores)
         readers = {name: _ViewReader(view, name, self._bases) for name in view.schema.fields}
         fields = {name: field._replace(dtype=readers[name].dtype.name) for name, field in view.schema.fields.items()}
@@ -94,7 +95,15 @@ class _ViewReader:
         return self.locate(np.arange(len(self))).lengths
 
     def locate(self, indices: Array) -> Spans:
-        return self._view.pieces(indices).fields[self._name].astype(self.dtype)
+        from tokenway.batching.pieces import values_of
+
+        located, field = self._view.pieces(indices).fields, self._view.schema.fields[self._name]
+        spans = located[self._name]
+        if field.form == "scalar":  # A mix's source may lack it.
+            spans = Spans.of(Ragged(values_of(field, spans), np.arange(len(indices) + 1)))
+        elif self._view.is_joined and not field.is_extra:  # A window has one more label, for the token after it.
+            spans = spans.within(0, located["input_ids"].lengths)
+        return spans.astype(self.dtype)
 
     def read(self, start: int, stop: int) -> Ragged:
         return self.locate(np.arange(start, stop)).read()

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import orjson
 
+from tokenway.core.batch import Losses
 from tokenway.core.errors import DataError, brief, check_path, strict_options
 from tokenway.core.ragged import Array
 from tokenway.core.rows import Row, Spans
@@ -39,12 +40,14 @@ class Store(abc.ABC):
     Attributes:
         format: `tokenway`, `megatron`, `fairseq`, `mindspeed`, `llmc` or `nanogpt`.
         split: the name of the set, in a format that has one.
+        losses: what was left out to make these rows, if they are a view's.
         readers: by field.
         options: what `open` was given besides the path.
     """
 
     format: str
     split: str | None = None
+    losses = Losses()
 
     def __init__(self, path: Path, schema: Schema, readers: Mapping[str, Reader]) -> None:
         self.path, self.schema, self.readers = path, schema, readers

@@ -120,7 +120,7 @@ class Merged:
         )
 
     def _check_alike(self) -> None:
-        described = [(store, self._description(store)) for store in self.bases]
+        described = [(store, self._description(store)) for store in dict.fromkeys([*self.bases, *self.stores])]
         for what in described[0][1]:
             known = [(store, facts[what]) for store, facts in described if facts[what] is not None]
             for store, _ in (one for one in known if one[1] != known[0][1]):
@@ -149,7 +149,7 @@ def _tokenizer_fingerprint(store: Store) -> str | None:
 def _documents(store: Store) -> Array:
     if store.format == "megatron":
         return np.asarray(next(store.readers["input_ids"].columns()).documents)
-    if DOCUMENT not in store.readers:
+    if DOCUMENT not in store.readers or len(store.bases) > 1:  # A mix tears documents apart.
         return np.arange(len(store) + 1)
     numbers = store.readers[DOCUMENT].read(0, len(store)).values
     if store.format == "view":  # Its rows keep the numbers that their documents had in the whole store.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import re
 import struct
 from pathlib import Path
@@ -25,7 +24,7 @@ _EVALUATION_MAGIC = 20240522
 _MAGICS = (*(magic for magic, _ in LLMC_FORMS.values()), _EVALUATION_MAGIC)
 _LONGEST_ROW = 1 << 30
 _TOKENS_AT_ONCE = 1 << 18
-_SPLITS = ("train", "training", "val", "valid", "validation", "dev", "eval", "test")
+_SPLITS = frozenset(("train", "training", "val", "valid", "validation", "dev", "eval", "test"))
 
 
 def has_header(file: Path) -> bool:
@@ -52,22 +51,22 @@ def open_shards(request: Request, files: list[Path]) -> ForeignStore:
 
 def _one_set(request: Request, files: list[Path]) -> tuple[str | None, list[Path]]:
     """Shards of one set differ only in their numbers. A glob may join several sets, but not several splits."""
-    names = {file: re.sub(r"[_.-]*\d+", "", file.stem) or "0" for file in files}
-    words = {file: re.findall(r"[^\W\d_]+", file.stem.lower()) for file in files}
-    splits = {file: next((word for word in reversed(words[file]) if word in _SPLITS), "") for file in files}
-    is_told_by_split = len(set(splits.values())) == len(set(names.values())) or not request.path.is_dir()
-    choices = {file: splits[file] or names[file] if is_told_by_split else names[file] for file in files}
+    names = {file: re.sub(r"(?<![^\W_])\d+|\d+$", "*", file.stem) for file in files}
+    splits = {file: _SPLITS.intersection(_words(str(file))) for file in files}
     if (split := request.split) is not None:
-        ways = ([choices[f] == split for f in files], [splits[f] == split.lower() for f in files],
-                [split in (f.stem, names[f], *re.split(r"[_.-]", f.stem)) for f in files])  # fmt: skip
-        chosen = list(itertools.compress(files, next(filter(any, ways), ())))
-        request.choose(sorted(set(choices.values())), lambda _: bool(chosen))
-        files = chosen
-    if len({(names if request.path.is_dir() else splits)[file] for file in files}) > 1:
-        listed = ", ".join(sorted({choices[file] for file in files})[:20])
-        remedy = f"Choose one with split (--split): {listed}; or give a glob."
-        raise DataError("this holds several sets", remedy, str(request.path))
-    return split or splits[files[0]] or None, files
+        files = [f for f in files if split in (f.stem, *re.split(r"[_.-]", f.stem)) or split.lower() in _words(f.stem)]
+        known = {word for file in names for word in _SPLITS.intersection(_words(file.stem)) or [file.stem]}
+        request.choose(sorted(known), lambda _: bool(files))
+    if len({names[file] if request.path.is_dir() else splits[file] for file in files}) > 1:
+        listed = ", ".join(sorted({f"{names[file]}{file.suffix}" for file in files})[:20])
+        remedy = "Choose one with split (--split), or give its file or glob."
+        raise DataError(f"this holds several sets ({listed})", remedy, str(request.path))
+    own = _SPLITS.intersection(_words(files[0].stem))
+    return split or (min(own) if len(own) == 1 else None), files
+
+
+def _words(name: str) -> list[str]:
+    return re.findall(r"[^\W\d_]+", name.lower())
 
 
 def _tokens(request: Request, file: Path) -> tuple[str, Array]:
