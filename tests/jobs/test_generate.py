@@ -222,3 +222,18 @@ class TestInsideTransformers:
         assert run(logits_processor=ours).tolist() == expected
         assert run(logits_processor=processors.ProcessorList(ours)).tolist() == expected
         assert run(logits_processor=[*ours, processors.Greedy(as_scores=True)], do_sample=True).tolist() == expected
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"renormalize_logits": True, "repetition_penalty": 0.5},
+        {"min_length": 20, "min_new_tokens": 2, "sequence_bias": [[[50256], 99.0]]},
+        {"bad_words_ids": [[50256], [5]], "sequence_bias": [[[50256], 99.0]]},
+    ],
+)
+def test_the_models_own_config_means_what_it_does_in_transformers(gpt2, settings):
+    model = tiny_model()
+    model.generation_config.update(**settings)
+    expected = alone_in_transformers(model, gpt2.encode(PROMPTS[0]).tolist(), max_new_tokens=12)
+    assert tw.generate(model, gpt2, PROMPTS[0], max_new_tokens=12)[0].token_ids == expected

@@ -51,7 +51,7 @@ def prepare(
     start = time.time()
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its idle threads spin on the cores that the workers need.
     options.update(
-        fields=dict(map(_role_and_name, listed(fields))),
+        fields=_by_role(listed(fields)),
         keep=listed(keep),
         header=listed(header),
         classes=listed([classes]) if classes and "," in classes else classes,
@@ -64,11 +64,14 @@ def prepare(
     print(visible("\n".join(_summary(store, f"{out}: {outcome}."))))
 
 
-def _role_and_name(text: str) -> tuple[str, str]:
-    role, _, name = text.partition("=")
-    if not name:
-        raise DataError(f"--field is {text!r}", "Write ROLE=NAME, as in --field text=body.")
-    return role.strip(), name.strip()
+def _by_role(items: list[str]) -> dict[str, str]:
+    names: dict[str, str] = {}
+    for item in items:
+        role, _, name = map(str.strip, item.partition("="))
+        if not name or role in names:
+            raise DataError(f"--field is {item!r}", "Write ROLE=NAME once for each role, as in --field text=body.")
+        names[role] = name
+    return names
 
 
 def _summary(store: tokenway.Store, last_line: str) -> list[str]:

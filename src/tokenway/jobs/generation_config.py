@@ -44,14 +44,20 @@ def with_stop_ids(params: list[SamplingParams], ids: Sequence[int]) -> list[Samp
 def params_from_config(config: Any, **changes: Any) -> SamplingParams:
     """The controls that a model's config sets, with `changes` over them. It is greedy unless either asks to sample."""
     settings = {ours: value for _, _, ours in _TRANSLATIONS if (value := getattr(config, ours, None)) is not None}
+    if "min_new_tokens" in settings:  # As in transformers, which also never bans an end token.
+        settings.pop("min_length", None)
+    settings["bad_words_ids"] = _without_stops(settings.get("bad_words_ids", ()), stop_ids(config))
     if not config.do_sample and not _ONLY_FOR_DRAWING & changes.keys():
         settings["temperature"] = 0
     return SamplingParams(**settings | changes)
 
 
 def without_our_controls(processors: Sequence[Any]) -> list[Any]:
-    """Those that `SamplingParams` has no control for, such as a forced first token."""
-    return [processor for processor in processors if type(processor).__name__ not in _PLACES]
+    """Those that `SamplingParams` has no control for, such as a forced first token.
+
+    They run before our controls, so the normalization that would come last, and changes no draw, is left out.
+    """
+    return [one for one in processors if type(one).__name__ not in (*_PLACES, "LogitNormalization")]
 
 
 def absorb(processors: Sequence[Any], config: Any, width: int, padding: Any) -> tuple[list[Any], dict[str, Any]]:
@@ -71,10 +77,14 @@ def absorb(processors: Sequence[Any], config: Any, width: int, padding: Any) -> 
             new_tokens = getattr(processor, "prompt_length_to_skip", 0) + value - width
             settings["min_new_tokens"] = max(settings["min_new_tokens"], new_tokens)
         elif ours == "bad_words_ids":
-            settings[ours] = [word for word in value if len(word) > 1 or word[0] not in stops]
+            settings[ours] = _without_stops(value, stops)
         else:
             settings[ours] = value.item() if hasattr(value, "item") else value
     return rest, settings if config.do_sample else settings | {"temperature": 0}
+
+
+def _without_stops(words: Sequence[Sequence[int]], stops: Sequence[int]) -> list[Sequence[int]]:
+    return [word for word in words if len(word) > 1 or word[0] not in stops]
 
 
 def _is_plain(processor: Any, stops: list[int], padding: Any) -> bool:

@@ -17,6 +17,7 @@ from tokenway.sources.labels import WITH_CLASSES
 from tokenway.sources.options import ReadOptions
 from tokenway.store.store import Store
 from tokenway.store.writer import staging
+from tokenway.text.chat import HISTORIES, TRAINED
 from tokenway.text.tokenizer import Tokenizer
 
 
@@ -82,6 +83,8 @@ def prepare(
     """
     check_choice("overflow", overflow, RULES)
     check_choice("on_error", on_error, ("error", "skip"))
+    check_choice("train_on", train_on, TRAINED)
+    check_choice("history", history, HISTORIES)
     if append and overwrite:
         raise DataError("both append and overwrite are given", "Give one.")
     if max_length is None and overflow != "error":

@@ -63,7 +63,9 @@ def stats(store: StoreLike, length: int | None = None, *, split: str | None = No
         "rejects": _grouped(store, "rejects", "reason"),
     }
     return (
-        report if length is None else report | {"at_length": _waste(store, by_sequence, check_int("length", length, 1))}
+        report
+        if length is None
+        else report | {"at_length": _waste(store, by_sequence, check_int("length", length, 1, 2**31 - 1))}
     )
 
 
@@ -126,6 +128,6 @@ def _packing_waste(store: Store, fits: Array, length: int) -> float | None:
     from tokenway.batching.pack import pack  # Imports Numba, which the other figures don't need.
 
     is_text = store.schema.kind == "text"
-    if store.schema.kind not in PACKABLE or not (is_text or fits.any()) or length >= 2**31:
+    if store.schema.kind not in PACKABLE or not (is_text or fits.any()):
         return None
     return 1 - pack(store, length, overflow="split" if is_text else "drop").fill

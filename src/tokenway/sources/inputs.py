@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import glob
+import os
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -67,10 +68,13 @@ def _expand(name: object, out: Path) -> list[Path]:
         raise DataError("this is a pipe or a device", "Save its contents to a file first.", str(name))
     if (path / "dataset_dict.json").is_file():
         raise DataError("this saved dataset has several splits", "Give the folder of one of them.", str(name))
-    inside = "*.arrow" if (path / "state.json").is_file() else "**"  # The first is a saved `datasets.Dataset`.
-    pattern = f"{glob.escape(str(path))}/{inside}" if path.is_dir() else str(path)
-    found = map(Path, glob.glob(pattern, recursive=True))  # noqa: PTH207
-    files = sorted(file for file in found if file.is_file() and not file.resolve().is_relative_to(out))
+    if (path / "state.json").is_file():
+        return _saved_dataset(path)
+    pattern = f"{glob.escape(str(path))}/**" if path.is_dir() else str(path)
+    found = [file for file in map(Path, glob.glob(pattern, recursive=True)) if file.is_file()]  # noqa: PTH207
+    files = sorted(file for file in found if not file.resolve().is_relative_to(out))
+    if found and not files:
+        raise DataError("these files lie inside out", "Choose an out that does not hold the inputs.", str(name))
     if path.is_dir():
         files = [file for file in files if file.stem.upper() not in ("README", "LICENSE", "LICENCE")]
     if not files:
@@ -79,14 +83,24 @@ def _expand(name: object, out: Path) -> list[Path]:
     return files
 
 
+def _saved_dataset(folder: Path) -> list[Path]:
+    """A `datasets.Dataset`'s own files. What `map` and `filter` made of it lies beside them."""
+    try:
+        state = orjson.loads((folder / "state.json").read_bytes())
+        return [folder / Path(file["filename"]).name for file in state["_data_files"]]
+    except (ValueError, KeyError, TypeError):
+        cause, place = "this does not list a saved dataset's files", str(folder / "state.json")
+        raise DataError(cause, "Pick the files out with a glob, such as 'data/*.jsonl'.", place) from None
+
+
 def _describe(path: Path, options: ReadOptions) -> Input:
-    name, is_compressed = str(path), path.suffix.lower() in COMPRESSIONS
+    name, is_compressed = os.fsencode(path).decode(errors="backslashreplace"), path.suffix.lower() in COMPRESSIONS
     format = options.format or _SUFFIXES.get((Path(path.stem) if is_compressed else path).suffix.lower())
     if format is None or (is_compressed and format in TABLES):
         remedy = f"Name it with --format ({', '.join(FORMATS)}), or pick files out with a glob such as 'data/*.jsonl'."
         raise DataError("the name does not show a format that can be read", remedy, name)
     try:
-        with open_bytes(name, name, "utf-8" if format in TABLES else options.encoding) as (stream, _):
+        with open_bytes(str(path), name, "utf-8" if format in TABLES else options.encoding) as (stream, _):
             head = stream.read(1 << 16)
     except OSError as error:
         raise DataError(f"the file can't be read: {error.strerror}", "Check its permissions.", name) from None

@@ -118,7 +118,7 @@ class ClassNumbers(dict[Any, int]):
             return label
         if self._classes is None:
             remedy = "Correct it or, if all are names, list them with classes (--classes)."
-            raise DataError(f"the label {brief(label)} is not a whole number, as the others are", remedy)
+            raise DataError(f"the label {brief(label)} is not a whole number, and some labels are", remedy)
         raise DataError(f"the label {brief(label)} is not one of the classes", suggest(label, self._classes[:50]))
 
 

@@ -16,6 +16,7 @@ from tokenway.sources.streams import Bad
 
 EXCHANGES = ("chat", "kto", "preference", "prompts")
 LABELLED = ("classification", "regression", "tagging", "spans")
+MOST_IGNORED = 100
 
 
 class Converter:
@@ -28,6 +29,7 @@ class Converter:
     def __init__(self, options: ReadOptions, task: str | None = None) -> None:
         self._options, self._task = options, task
         self._shapes: dict[tuple[Any, ...], Shape] = {}
+        self.ignored: dict[str, None] = {}  # The first fields that converted records had no use for, in order.
 
     def shape_of(self, record: Any, is_text: bool = False) -> Shape:
         if type(record) is not dict:
@@ -48,6 +50,7 @@ class Converter:
         if records.is_text and self._task == "text" and Bad not in set(map(type, records.values)):
             return records.values
         converted: list[Any] = []
+        last = None
         try:
             for record in records.values:
                 shape = self.shape_of(record, records.is_text)
@@ -59,6 +62,8 @@ class Converter:
                     role: record[key] if key in record else lookup(record, key) for role, key in shape.keys.items()
                 }
                 converted.append(self._canonical(values, shape.task))
+                if shape is not last and len(self.ignored) < MOST_IGNORED:
+                    self.ignored |= dict.fromkeys((last := shape).ignored)
         except DataError as error:
             raise RowError(len(converted), error) from None
         return converted

@@ -57,10 +57,16 @@ def stored_bytes(source: Input, start: int, end: int) -> Iterator[Any]:
     """Bytes that change whenever these rows do."""
     with _opened(source) as file:
         if source.format == "arrow":
-            yield from (batch.serialize() for batch in _batches(file, source, start, end, file.schema.names))
+            import pyarrow
+
+            # As a stream, which also holds the columns' names and the values of any dictionary.
+            with pyarrow.ipc.new_stream(sink := pyarrow.BufferOutputStream(), file.schema) as stream:
+                for batch in _batches(file, source, start, end, file.schema.names):
+                    stream.write_batch(batch)
+            yield sink.getvalue()
             return
         group = file.metadata.row_group(_find_group(source, start)[0])
-        yield repr((file.schema_arrow.names, start, end)).encode()
+        yield repr(([file.schema.column(i).path for i in range(group.num_columns)], start, end)).encode()
         with Path(source.path).open("rb") as raw:
             for column in map(group.column, range(group.num_columns)):
                 raw.seek(column.dictionary_page_offset or column.data_page_offset)
@@ -129,6 +135,6 @@ def _opened(source: Input) -> Iterator[Any]:
                 is_file = mapped.read_at(6, 0) == b"ARROW1"
                 table = (pyarrow.ipc.open_file if is_file else pyarrow.ipc.open_stream)(mapped).read_all()
                 yield table
-    except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
+    except (pyarrow.ArrowException, OSError, UnicodeError) as error:
         cause = f"this is not a sound {source.format.title()} file: {error}"
         raise DataError(cause, "Write or copy it again.", source.name) from None

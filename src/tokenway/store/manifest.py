@@ -56,7 +56,7 @@ class Manifest:
     counts: each of `COUNTS`.
     options: what `prepare` was given, with fingerprints of the tokenizer and the template.
     tokenizer: its `name`, and the `folder` that holds `tokenizer_files`.
-    sources: each input's `name`, `format`, `size`, and its `checksum` when cut into `shard_bytes`.
+    sources: each input's `name`, `format`, `size`, the checksum of its `start`, and its `checksum` by `shard_bytes`.
     recognised: the `task`, the `fields` by role, those `ignored`, and whether rows are `templated`.
     notes: how often each remark stands in the notes file.
     reports: the notes file and the rejects file, where there is anything to put in them.

@@ -18,6 +18,8 @@ from tokenway.text.tokenizer import Tokenizer
 from tokenway.text.traits import Traits
 from tokenway.text.turns import HAS_REASONING, Pieces, split_by_prefixes
 
+TRAINED, HISTORIES = ("assistant", "last", "all"), ("as-served", "as-rendered")
+
 _MOST_KEPT = 16
 _RESERVED_VARIABLES = {"messages", "tools", "add_generation_prompt", HAS_REASONING}
 
@@ -69,8 +71,8 @@ class ChatSplitter:
         is_plain: bool = False,
         date: str | None = None,
     ) -> None:
-        check_choice("train_on", train_on, ("assistant", "last", "all"))
-        check_choice("history", history, ("as-served", "as-rendered"))
+        check_choice("train_on", train_on, TRAINED)
+        check_choice("history", history, HISTORIES)
         self._protect, self._train_on, self._is_plain = tokenizer.exact.protect, train_on, is_plain
         self._is_as_rendered = history == "as-rendered"
         known = sorted(tokenizer.template.variables - _RESERVED_VARIABLES)

@@ -16,6 +16,7 @@ from tokenway.jobs.preparing.shard import Part, ShardJob, ShardResult, ShardTask
 from tokenway.jobs.workers import Mapper
 from tokenway.sources.inputs import Input
 from tokenway.sources.reader import Segment
+from tokenway.sources.records import MOST_IGNORED
 from tokenway.store.manifest import COUNTS, Manifest, Shard, Stretch
 from tokenway.store.writer import Staging
 
@@ -39,6 +40,7 @@ class Collector:
         self.counts = Counter(dict.fromkeys(COUNTS, 0) | (base.counts if base else {}))
         self.notes = Counter(base.notes if base else {})
         self.checksums: list[list[str]] = [[] for _ in sources]
+        self.ignored: dict[str, None] = {}
         self._lines_read = 0
 
     def run(
@@ -78,6 +80,7 @@ class Collector:
             self._lines_read = line_base + part.lines_read
             source = self._numbers[id(segment.source)]
             self.checksums[source].append(part.checksum)
+            self.ignored |= dict.fromkeys(part.ignored if len(self.ignored) < MOST_IGNORED else ())
             if result.shard and part.rows:
                 result.shard.stretches.append(Stretch(self._first_source + source, part.rows, line_base))
             self._report(segment.source.name, line_base, part)

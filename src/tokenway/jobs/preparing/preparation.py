@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import dataclasses
 import datetime
@@ -67,6 +66,7 @@ class Preparation:
         plan = None if self._records is None else planner.records(self._sources[0], self._records)
         if base:
             rerun.check_same(base.options, settings, stage.out)
+            self._check_class_order(base.schema.classes, base.recognised["fields"])
             if plan is None:
                 self._sources = self._not_stored(base, planner, mapper, stage.out, append)
             else:
@@ -99,7 +99,7 @@ class Preparation:
         job = ShardJob(stage.scratch, recipe, tokenizer, self._is_fast)
 
         identity = {"inputs": [(source.name, source.size) for source in self._sources], **settings, "schema": schema}
-        may_redo = rerun.claim(stage, identity | {"the store": base and base.fingerprint()}, overwrite)
+        may_redo = rerun.claim(stage, identity | {"fast": self._is_fast}, base, overwrite)
         stage.carry_reports(base)
         collected = Collector(stage, self._sources, base)
         with stage.noting_failure(ChangedError), progress_bar(total or None, enabled=self._shows_progress) as advance:
@@ -108,7 +108,8 @@ class Preparation:
                 raise DataError(f"no record gave a row; the first was refused thus: {stage.first_reject()}", "")
 
         sources = [
-            {"name": s.name, "format": s.format, "size": s.size, "shard_bytes": target, "checksum": digest(checksums)}
+            {"name": s.name, "format": s.format, "size": s.size, "start": rerun.start_of(s, s.size)}
+            | {"shard_bytes": target, "checksum": digest(checksums)}
             for s, checksums in zip(self._sources, collected.checksums, strict=True)
         ]
         folder, files = stage.write_tokenizer(tokenizer.files)
@@ -123,7 +124,7 @@ class Preparation:
             recognised={
                 "task": first.shape.task,
                 "fields": first.shape.keys,
-                "ignored": first.shape.ignored,
+                "ignored": [*dict.fromkeys([*(base.recognised["ignored"] if base else ()), *collected.ignored])],
                 "templated": first.has_messages,
             },
             notes=dict(collected.notes),
@@ -146,16 +147,7 @@ class Preparation:
         if not append:
             stored = [[source["name"], source["size"]] for source in base.sources]
             rerun.check_same({"inputs": stored}, {"inputs": [(s.name, s.size) for s in self._sources]}, out)
-        new, by_path = [], collections.defaultdict(list)
-        for one in base.sources:
-            by_path[Path(one["name"]).resolve()].append(one)
-        for source in self._sources:
-            namesakes = by_path[Path(source.path).resolve()]
-            if not rerun.is_stored(source, namesakes or base.sources, planner, mapper):
-                if namesakes:
-                    raise ChangedError(f"the input {source.name} has changed", out)
-                new.append(source)
-        return new
+        return rerun.not_stored(self._sources, base, planner, mapper, out)
 
     def _schema(
         self, first: First, plan: Plan, tokenizer: Tokenizer, mapper: Mapper, base: Manifest | None
@@ -175,6 +167,7 @@ class Preparation:
                 raise DataError(
                     f"these are {task} records, unlike the store's", "Prepare them as a store of their own."
                 )
+            self._check_class_order(base.schema.classes, first.shape.keys)
             return base.schema, plan
         survey = Survey(request.reading.keep)
         if request.reading.keep or (task in WITH_CLASSES and request.classes is None):
@@ -189,9 +182,21 @@ class Preparation:
         extras = {column_name(name): survey.extra_field(name) for name in request.reading.keep}
         if len(extras) < len(request.reading.keep):
             raise DataError(f"two of the kept fields {request.reading.keep} would have one name", "Rename one.")
-        if classes is None and task in WITH_CLASSES:
-            classes = self._class_labels.get(first.shape.keys.get("label", first.shape.keys.get("tags")))
+        if task in WITH_CLASSES:
+            self._check_class_order(classes, first.shape.keys)
+            classes = classes or self._own_classes(first.shape.keys)
         return schema_for(kind, tokenizer, is_pair=first.is_pair, classes=classes, extras=extras), plan
+
+    def _own_classes(self, keys: Mapping[str, Any]) -> tuple[str, ...] | None:
+        return self._class_labels.get(keys.get("label", keys.get("tags")))
+
+    def _check_class_order(self, classes: tuple[str, ...] | None, keys: Mapping[str, Any]) -> None:
+        """A dataset's labels are numbers, which must stand for the same names here."""
+        numbers = {name: number for number, name in enumerate(classes or ())}
+        for number, name in enumerate(self._own_classes(keys) or ()):
+            if numbers.get(name, number) != number:
+                cause = f"the dataset has {name!r} as class {number}, and the store as class {numbers[name]}"
+                raise DataError(cause, "Renumber the dataset, as with its align_labels_with_mapping.")
 
 
 def _class_labels(inputs: Any) -> dict[Any, tuple[str, ...]]:
@@ -209,9 +214,12 @@ def _find(inputs: Any, options: ReadOptions, out: Path) -> tuple[list[Input], It
         inputs = [inputs]
     if isinstance(inputs, Mapping) or not isinstance(inputs, Iterable):
         raise DataError(f"inputs is {brief(inputs)}", "Give paths, or an iterable of dicts (of a dataset, one split).")
+    if hasattr(inputs, "iloc"):
+        raise DataError("inputs is a pandas table", "Give datasets.Dataset.from_pandas(table), or save it as Parquet.")
     dataset: Any = inputs
     if isinstance(inputs, getattr(sys.modules.get("datasets"), "Dataset", ())) and dataset.format["type"] != "custom":
-        tables = dataset.with_format("arrow").iter(1024)  # Several times as quick as row by row.
+        shown = None if dataset.format["output_all_columns"] else dataset.format["columns"]
+        tables = dataset.with_format("arrow", shown).iter(1024)  # Several times as quick as row by row.
         inputs = itertools.chain.from_iterable(map(records_of, tables))
     rest = iter(inputs)
     first = list(itertools.islice(rest, 1))

@@ -34,6 +34,7 @@ class Part(NamedTuple):
     Attributes:
         notes: a line and a remark.
         rejects: a line, the reason and the record.
+        ignored: the fields that were not used.
     """
 
     checksum: str
@@ -41,6 +42,7 @@ class Part(NamedTuple):
     lines_read: int
     notes: list[tuple[int, str]]
     rejects: list[tuple[int, str, Any]]
+    ignored: list[str]
 
 
 class ShardResult(NamedTuple):
@@ -107,6 +109,7 @@ class ShardJob:
             except MismatchError as error:
                 raise reader.placed(error, int(records.numbers[error.index])) from None
 
+        self._converter.ignored.clear()
         for batch in reader:
             counts["records"] += len(batch.values)
             for records, rows in around_errors(batch, encode, reject):
@@ -119,7 +122,10 @@ class ShardJob:
                     rejects.append((int(records.numbers[index]), reason, records.values[index]))
         counts.update(blank_lines=reader.blank_lines, rejected=len(rejects))
         rejects.sort(key=lambda reject: reject[0])
-        return Part(reader.checksum(), writer.rows - rows_before, reader.lines_read, sorted(notes), rejects)
+        if segment.unit == "rows":  # A column that was not read is None, which its cell may not be.
+            rejects = [(line, why, {k: v for k, v in row.items() if v is not None}) for line, why, row in rejects]
+        rows_written, ignored = writer.rows - rows_before, list(self._converter.ignored)
+        return Part(reader.checksum(), rows_written, reader.lines_read, sorted(notes), rejects, ignored)
 
     def _encode(self, records: Records) -> Rows:
         canonical = self._converter.convert(records)

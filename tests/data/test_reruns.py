@@ -1,0 +1,133 @@
+"""An input that differs from what a store holds is never taken for it, nor added twice."""
+
+import json
+import os
+
+import datasets
+import pyarrow as pa
+import pyarrow.feather
+import pyarrow.parquet
+import pytest
+
+import tokenway as tw
+from tests.data.test_prepare import texts_of
+from tokenway.jobs.preparing.shard import ShardJob
+
+
+def labelled(names, labels):
+    features = datasets.Features({"text": datasets.Value("string"), "label": datasets.ClassLabel(names=names)})
+    return datasets.Dataset.from_dict({"text": [names[label] for label in labels], "label": labels}, features)
+
+
+def write_texts(path, texts):
+    path.parent.mkdir(exist_ok=True)
+    path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    return path
+
+
+def stop_at(monkeypatch, shard):
+    """Also gives the list of the shards that were begun."""
+    call, begun = ShardJob._write_segment, []
+
+    def stopping(job, *arguments):
+        begun.append(len(begun))
+        if len(begun) == shard + 1:
+            raise KeyboardInterrupt
+        return call(job, *arguments)
+
+    monkeypatch.setattr(ShardJob, "_write_segment", stopping)
+    return begun
+
+
+def test_a_saved_dataset_is_read_without_what_map_left_beside_it(tmp_path, gpt2):
+    datasets.Dataset.from_dict({"text": ["a", "b"]}).save_to_disk(tmp_path / "saved")
+    datasets.load_from_disk(tmp_path / "saved").map(lambda row: {"text": row["text"] + "!"})
+    assert any((tmp_path / "saved").glob("cache-*"))
+    assert texts_of(tw.prepare(tmp_path / "saved", tmp_path / "store", gpt2), gpt2) == ["a", "b"]
+
+
+def test_a_datasets_hidden_columns_are_not_read(tmp_path, gpt2):
+    shown = labelled(["neg", "pos"], [0, 1]).with_format(None, columns=["text"])
+    assert tw.prepare(shown, tmp_path, gpt2).schema.kind == "text"
+
+
+def test_class_numbers_keep_their_names(tmp_path, gpt2):
+    train, swapped = (
+        tw.prepare(labelled(["neg", "pos"], [0, 1]), tmp_path / "train", gpt2),
+        labelled(["pos", "neg"], [0]),
+    )
+    for out, options in (("test", {"classes": train}), ("train", {"append": True}), ("train", {})):
+        with pytest.raises(tw.DataError, match="'pos' as class 0, and the store as class 1"):
+            tw.prepare(swapped, tmp_path / out, gpt2, **options)
+    assert tw.prepare(swapped, tmp_path / "renamed", gpt2, classes=["good", "bad"]).classes == ("good", "bad")
+
+
+@pytest.mark.parametrize("change", ["dictionary", "names", "inner names"])
+def test_a_table_that_changed_but_kept_its_size_is_seen(tmp_path, gpt2, change):
+    def write(first, second):
+        if change == "dictionary":
+            table = pa.table({"text": pa.array([first, second]).dictionary_encode()})
+        else:
+            table = pa.table({first: ["x"], second: ["y"]})
+        if change == "inner names":
+            pyarrow.parquet.write_table(pa.table({"o": table.to_struct_array()}), path)
+        else:
+            pyarrow.feather.write_feather(table, path, compression="uncompressed")
+        return path.stat().st_size
+
+    path = tmp_path / ("a.parquet" if change == "inner names" else "a.arrow")
+    fields = {"text": {"dictionary": "text", "names": "aa", "inner names": "o.aa"}[change]}
+    size = write("aa", "bb")
+    for _ in range(2):
+        tw.prepare(path, tmp_path / "store", gpt2, fields=fields)
+    assert write("bb", "aa") == size
+    with pytest.raises(tw.DataError, match="has changed"):
+        tw.prepare(path, tmp_path / "store", gpt2, fields=fields)
+
+
+def test_a_file_that_grew_is_not_appended_from_another_folder(tmp_path, gpt2, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_texts(tmp_path / "data/x.jsonl", "ab")
+    tw.prepare("data/x.jsonl", tmp_path / "store", gpt2)
+    monkeypatch.chdir(write_texts(tmp_path / "data/x.jsonl", "abc").parent)
+    with pytest.raises(tw.DataError, match="has changed"):
+        tw.prepare("x.jsonl", tmp_path / "store", gpt2, append=True)
+    other = write_texts(tmp_path / "more/x.jsonl", "de")
+    assert texts_of(tw.prepare(other, tmp_path / "store", gpt2, append=True), gpt2) == list("abde")
+
+
+def test_a_stopped_append_is_given_up_without_losing_the_store(tmp_path, gpt2, monkeypatch):
+    tw.prepare(write_texts(tmp_path / "first.jsonl", "a"), tmp_path / "store", gpt2)
+    stop_at(monkeypatch, 1)
+    with pytest.raises(KeyboardInterrupt):
+        tw.prepare(
+            write_texts(tmp_path / "wrong.jsonl", ["b" * 99] * 9000), tmp_path / "store", gpt2, append=True, workers=1
+        )
+    with pytest.raises(tw.DataError, match=r"append .* was stopped.* delete .*\.tokenway-partial"):
+        tw.prepare(write_texts(tmp_path / "right.jsonl", "c"), tmp_path / "store", gpt2, append=True)
+
+
+def test_the_plain_paths_keep_no_shard_of_the_fast_ones(tmp_path, gpt2, monkeypatch):
+    path, begun = write_texts(tmp_path / "a.jsonl", ["b " * 50] * 6000), stop_at(monkeypatch, 1)
+    with pytest.raises(KeyboardInterrupt):
+        tw.prepare(path, tmp_path / "store", gpt2, workers=1)
+    store = tw.prepare(path, tmp_path / "store", gpt2, workers=1, fast=False, overwrite=True)
+    assert len(begun) == 2 + len(store.manifest.shards)
+
+
+def test_every_unused_field_is_named_and_no_unread_one_is_made_up(tmp_path, gpt2):
+    tw.prepare([{"text": "a"}, {"text": "b", "sys": "c"}], tmp_path / "store", gpt2)
+    store = tw.prepare([{"text": "d", "id": 1}], tmp_path / "store", gpt2, append=True)
+    assert store.manifest.recognised["ignored"] == ["sys", "id"]
+    pyarrow.parquet.write_table(pa.table({"text": ["a", "b c d"], "id": [1, 2]}), tmp_path / "a.parquet")
+    store = tw.prepare(tmp_path / "a.parquet", tmp_path / "short", gpt2, max_length=2, overflow="drop")
+    assert json.loads((store.path / store.manifest.report("rejects")).read_text())["record"] == {"text": "b c d"}
+
+
+def test_odd_inputs(tmp_path, gpt2):
+    write_texts(tmp_path / "data" / os.fsdecode(b"caf\xe9.jsonl"), "a")
+    assert tw.prepare(tmp_path / "data", tmp_path / "store", gpt2).source(0).name.endswith(r"caf\xe9.jsonl")
+    table = datasets.Dataset.from_dict({"text": ["a"]}).to_pandas()
+    for inputs, cause in ((tmp_path / "data", "lie inside out"), (table, "pandas")):
+        with pytest.raises(tw.DataError, match=cause):
+            tw.prepare(inputs, tmp_path / "data", gpt2)
