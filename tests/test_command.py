@@ -53,6 +53,21 @@ def test_without_torch_every_name_is_there_and_a_missing_extra_is_one_line():
     assert error.endswith('DataError: pin_memory needs torch. Run: pip install "tokenway[torch]"\n')
 
 
+@pytest.mark.parametrize(
+    ("mistake", "remedy"),
+    [
+        (lambda: tw.Store("folder"), "Store.open"),
+        (lambda: tw.Tokenizer(GPT2), "Tokenizer.load"),
+        (lambda: tw.Detokenizer(GPT2).add([5, 6]), "a whole number"),
+        (lambda: tw.sample([[0.0]], temperature=0.5), "params=SamplingParams"),
+        (lambda: tw.SamplingParams(max_tokens=5), "arguments of generate"),
+    ],
+)
+def test_a_newcomers_mistake_names_the_right_call(mistake, remedy):
+    with pytest.raises(tw.DataError, match=remedy):
+        mistake()
+
+
 def test_a_mistake_is_one_line(tmp_path):
     error = run("prepare", "examples/chats.jsonl", "--out", tmp_path / "store", "--tokenizer", GPT2, code=1)
     assert error.startswith("error: ") and "no chat template" in error and error.count("\n") == 1

@@ -141,3 +141,12 @@ def test_a_difference_between_the_engines_stops_the_job(tmp_path, gpt2, monkeypa
     with pytest.raises(tw.DataError, match="give different ids"):
         tw.prepare(RECORDS, tmp_path, gpt2)
     assert texts_of(tw.prepare(RECORDS, tmp_path, gpt2, fast=False), gpt2) == TEXTS
+
+
+def test_unknown_tokens_and_rows_too_long_for_the_model_are_counted(tmp_path):
+    records = [{"text": text, "label": 0} for text in ("fine", "☃ and ☃", "long " * 600)]
+    notes = tw.stats(tw.prepare(records, tmp_path, "google-bert/bert-base-uncased"))["notes"]
+    assert {note["note"]: note["places"] for note in notes} == {
+        "some of the text became the unknown token": ["inputs:2"],
+        "kept, though over the model's 512 tokens": ["inputs:3"],
+    }

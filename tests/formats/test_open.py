@@ -243,7 +243,7 @@ def test_the_commands_use_the_dictionary(tmp_path, command):
     files.sentence_task(tmp_path, [[4, 7, 2]], labels=[5])
     files.sentence_task(tmp_path, [[4] * 70_000 + [9, 2]], labels=[4], split="train")
     shown = command("show", tmp_path, "--split", "valid")
-    assert "<s> a d </s>" in shown and "labels: 1 (no)" in shown
+    assert "<s> a d </s>" in shown and "labels: no (class 1)" in shown
     report = tw.stats(tmp_path, 8, split="valid")
     assert (report["classes"], report["at_length"]["packing_waste"]) == ({"yes": 0, "no": 1}, None)
     assert "is sound" in command("verify", tmp_path, "--split", "valid")

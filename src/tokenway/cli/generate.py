@@ -11,7 +11,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import tokenway
-from tokenway.cli.options import ChatTemplate, TemplateOptions, parse_object
+from tokenway.cli.options import ChatTemplate, TemplateOptions, parse_object, with_line_ends
 from tokenway.cli.terminal import visible
 
 
@@ -32,7 +32,7 @@ def generate(
     ] = None,
     seed: int | None = None,
     n: Annotated[int, Option("--n", "-n", help="Samples for each prompt.")] = 1,
-    stop: Annotated[list[str] | None, Option(help="A string that ends the text; may be repeated.")] = None,
+    stop: Annotated[list[str] | None, Option(help=r"A string that ends the text; \n is a line end.")] = None,
     chat: Annotated[bool | None, Option(help="Use the chat template; by default, if there is one.")] = None,
     chat_template: ChatTemplate = None,
     template_options: TemplateOptions = None,
@@ -78,7 +78,7 @@ def generate(
         max_new_tokens,
         seed,
         n=n,
-        stop=stop or (),
+        stop=list(map(with_line_ends, stop or ())),
         chat=bool(tokenizer.definition.templates) if chat is None else chat,
         template_options=parse_object("--template-options", template_options),
         on_text=None if as_json else stream,

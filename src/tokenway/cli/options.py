@@ -48,3 +48,7 @@ def open_store(path: str, split: str | None, options: str | None) -> tokenway.St
 def listed(values: list[str] | None) -> list[str]:
     """The items of an option that may be repeated, or hold several with commas between them."""
     return [item.strip() for value in values or () for item in value.split(",")]
+
+
+def with_line_ends(text: str) -> str:
+    return text.replace(r"\n", "\n")

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import tokenway
-from tokenway.cli.options import ChatTemplate, Progress, TemplateOptions, listed, parse_object
+from tokenway.cli.options import ChatTemplate, Progress, TemplateOptions, listed, parse_object, with_line_ends
 from tokenway.cli.terminal import plural, visible
 from tokenway.core.errors import DataError
 
@@ -55,7 +55,7 @@ def prepare(
         keep=listed(keep),
         header=listed(header),
         classes=listed([classes]) if classes and "," in classes else classes,
-        separator=separator and separator.replace(r"\n", "\n"),
+        separator=separator and with_line_ends(separator),
         template_options=parse_object("--template-options", template_options),
     )
     store = tokenway.prepare(**options)

@@ -31,4 +31,4 @@ def score(
     for name, value in report.items():
         if not isinstance(value, dict):
             text = "undefined" if value is None else f"{value:.4f}" if isinstance(value, float) else value
-            print(visible(f"{name:<22}{text}"))
+            print(visible(f"{name:<22}{'the one named ' * (name == 'positive_class')}{text}"))

@@ -88,7 +88,12 @@ def check_mapping(name: str, value: Any) -> dict[str, Any]:
 def check_options(given: Collection[str], known: Collection[str]) -> None:
     for name in given:
         if name not in known:
-            raise DataError(f"there is no option {name!r}", suggest(name, known)) from None
+            remedy = suggest(name, known)
+            if name in ("temperature", "top_k", "top_p") and "params" in known:
+                remedy = f"Give params=SamplingParams({name}=...)."
+            elif name in ("stop", "seed", "max_tokens", "max_new_tokens") and "top_k" in known:
+                remedy = "stop, seed and max_new_tokens are arguments of generate."
+            raise DataError(f"there is no option {name!r}", remedy) from None
 
 
 def strict_options(function: Callable[P, T]) -> Callable[P, T]:

@@ -110,4 +110,4 @@ def _labels(row: dict[str, Array], fields: tuple[str, ...], schema: Schema) -> l
 
 
 def _fact(name: str, value: Array, schema: Schema) -> str:
-    return f"{value} ({class_name(int(value), schema)})" if name == "labels" and schema.classes else str(value)
+    return f"{class_name(int(value), schema)} (class {value})" if name == "labels" and schema.classes else str(value)

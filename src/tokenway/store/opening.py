@@ -27,9 +27,8 @@ def _open(request: Request) -> Store:
     folder = path.parent if path.name == MANIFEST else path
     if (folder / MANIFEST).is_file():
         if request.split is not None:
-            raise DataError(
-                f"the store has no split {request.split!r}", "Prepare each split as its own store.", str(path)
-            )
+            remedy = "Leave out split. To make one, give a part from tw.split to tw.convert or tw.export."
+            raise DataError(f"the store has no split {request.split!r}", remedy, str(path))
         return NativeStore(folder)
     if path.is_dir() and not Path(f"{path}.idx").exists():
         return _open_folder(request)

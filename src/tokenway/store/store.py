@@ -8,7 +8,7 @@ import operator
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 import orjson
@@ -48,6 +48,11 @@ class Store(abc.ABC):
     format: str
     split: str | None = None
     losses = Losses()
+
+    def __new__(cls, *_: Any, **__: Any) -> Self:
+        if cls is Store:
+            raise DataError("a Store is not made by calling it", "Call Store.open(path).")
+        return super().__new__(cls)
 
     def __init__(self, path: Path, schema: Schema, readers: Mapping[str, Reader]) -> None:
         self.path, self.schema, self.readers = path, schema, readers

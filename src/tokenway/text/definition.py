@@ -20,12 +20,14 @@ class Definition:
     named_tokens: spellings by role, such as `{"eos_token": "</s>"}`.
     stop_ids: the end tokens in the model's generation config.
     templates: chat templates by name.
+    max_length: the most tokens that the model is said to take.
     """
 
     pipeline: dict[str, Any]
     named_tokens: dict[str, str]
     stop_ids: tuple[int, ...]
     templates: dict[str, str]
+    max_length: int | None
 
 
 def read_definition(files: Files) -> Definition:
@@ -52,7 +54,9 @@ def read_definition(files: Files) -> Definition:
         for number, token in sorted(added.items())
     ]
     stop_ids = _as_ids(parse_file(files, names.GENERATION_CONFIG).get("eos_token_id"))
-    return Definition(pipeline, named, stop_ids, _templates(files, settings))
+    most = settings.get("model_max_length")  # A huge number stands for none.
+    most = most if type(most) is int and 0 < most < 2**31 else None
+    return Definition(pipeline, named, stop_ids, _templates(files, settings), most)
 
 
 def added_token(number: int, spelling: str) -> dict[str, Any]:

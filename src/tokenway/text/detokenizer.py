@@ -43,7 +43,8 @@ class Detokenizer:
 
     def add(self, token: int) -> str:
         """The text that this token settles; often empty. An id that pads the vocabulary has none."""
-        if self._is_inside_character or (text := self._known.get(token)) is None:
+        text = self._known.get(token) if type(token) is int else None
+        if text is None or self._is_inside_character:
             token = check_int("token", token, 0, 2**31 - 1)
             text = "" if token in self._skipped else self._characters.decode(self._bytes_of(token))
             self._is_inside_character = bool(self._characters.getstate()[0])

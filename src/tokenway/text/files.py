@@ -81,6 +81,7 @@ def _from_transformers(tokenizer: Any) -> Files:
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise DataError(f"{type(tokenizer).__name__} is not backed by the tokenizers library", _SOURCES)
     settings = {**tokenizer.special_tokens_map, "chat_template": tokenizer.chat_template}
+    settings |= {"model_max_length": most} if (most := tokenizer.model_max_length) < 2**31 else {}
     return {TOKENIZER: tokenizer.backend_tokenizer.to_str().encode(), SETTINGS: orjson.dumps(settings)}
 
 
@@ -93,6 +94,8 @@ def _hub_folder(name: str) -> Path:
 
     try:
         return Path(snapshot_download(name, allow_patterns=list(_NAMES)))
+    except PermissionError as error:
+        raise DataError(f"{error.filename} can't be written", "Set HF_HOME to a folder that can.") from None
     except Exception as error:  # The hub's client raises its own, its HTTP library's and built-in errors.
         cause = f"there is no such folder, and the Hugging Face Hub did not serve it ({type(error).__name__})"
         raise DataError(cause, "Check the name and the network; for a gated model, run: hf auth login") from error

@@ -37,7 +37,9 @@ class Tokenizer:
         files: the files that define it, by name.
     """
 
-    def __init__(self, files: Files, name: str) -> None:
+    def __init__(self, files: Files, name: str = "") -> None:
+        if not isinstance(files, dict):
+            raise DataError(f"Tokenizer got {brief(files)}", "Call Tokenizer.load.")
         self.files, self.name = files, name
         self.definition = read_definition(files)
         self.exact = ExactEngine(self.definition.pipeline)

@@ -137,7 +137,19 @@ class ShardJob:
         for name in self._recipe.reading.keep:
             values, column = [lookup(record, name) for record in records.values], column_name(name)
             fields[column] = extra_column(values, self._recipe.schema.fields[column]).take(rows.record_of_row)
-        return self._fitted(Rows(fields, rows.record_of_row, rows.notes))
+        return self._with_warnings(self._fitted(Rows(fields, rows.record_of_row, rows.notes)))
+
+    def _with_warnings(self, rows: Rows) -> Rows:
+        """What the model will make little of, though nothing was changed."""
+        sequences, notes = [rows.fields[names[0]] for names in self._recipe.schema.sequences], dict(rows.notes)
+        unknown, most = self._tokenizer.unknown_id, self._tokenizer.definition.max_length
+        if unknown not in (None, self._tokenizer.eos_id):
+            found = np.concatenate([ids.rows_of(np.flatnonzero(ids.values == unknown)) for ids in sequences])
+            notes["some of the text became the unknown token"] = np.unique(rows.record_of_row[found])
+        if most and self._recipe.schema.kind != "text" and self._recipe.max_length is None:
+            is_long = np.max([ids.lengths for ids in sequences], axis=0) > most
+            notes[f"kept, though over the model's {most:,} tokens"] = rows.record_of_row[is_long]
+        return Rows(rows.fields, rows.record_of_row, notes)
 
     def _fitted(self, rows: Rows) -> Rows:
         recipe = self._recipe
