@@ -71,14 +71,19 @@ def converting(folder, out):
         "chats": ("mindspeed", "tokenway", "parquet"),
         "task": ("fairseq", "tokenway"),
     }
-    for name, formats in cases.items():
+    for name, targets in cases.items():
         files = [path for path in (*folder.glob(f"{name}*"), *folder.glob(f"{name}/*/*")) if path.is_file()]
 
         def copy(files=files):
             for number, file in enumerate(files):
                 shutil.copyfile(file, out / str(number))
 
-        jobs = [functools.partial(tw.convert, folder / name, out / "rows", to) for to in formats]
+        jobs = [functools.partial(tw.convert, folder / name, out / "rows", to) for to in targets]
+        formats = list(targets)
+        if name == "documents":
+            part = tw.split(tw.Store.open(folder / name), 0.01)[0]
+            jobs.append(functools.partial(tw.convert, part, out / "rows", "megatron"))
+            formats.append("megatron, a shuffled 99%")
         plain, *times = into_empty(out, [copy, *jobs])
         for to, own in zip(formats, times, strict=True):
             row(name, sum(file.stat().st_size for file in files) / 1e6, to, own, plain, own / plain)

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+BERT, T5 = "google-bert/bert-base-uncased", "google-t5/t5-small"
 GPT2 = "openai-community/gpt2"
 ROOT = Path(__file__).parent.parent
 BUILD = ROOT / "build" / "bench"

@@ -25,7 +25,7 @@ def main():
     texts = [record["text"] for record in inputs.read_jsonl(path)]
     title = f"prepare, {sum(len(text.encode()) for text in texts) / 1e6:.0f} MB of distinct text"
     row = table(title, "Tokenizer", "tokenway prepare s", "tokenizers alone s", "Ratio")
-    for name in (inputs.GPT2, inputs.SMOLLM):
+    for name in (inputs.GPT2, inputs.SMOLLM, inputs.BERT, inputs.T5):
         turns = [(prepare_seconds(path, name), _tokenizing_seconds(name, texts)) for _ in range(3)]
         own, peer = map(statistics.median, zip(*turns, strict=True))
         row(name, own, peer, peer / own)

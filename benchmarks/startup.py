@@ -4,6 +4,7 @@ import os
 import sys
 import tempfile
 
+from benchmarks.inputs import BERT
 from benchmarks.prepare import TOKENWAY
 from benchmarks.timing import command, once, seconds, table
 
@@ -12,6 +13,7 @@ PROGRAMS = {
     "import tokenway": "",
     "first sample": _SAMPLE.format("top_k=50, top_p=0.9, repetition_penalty=1.1"),
     "first sample, with DRY and typical": _SAMPLE.format("dry_multiplier=1, typical_p=0.9"),
+    "first 2 MB through BERT's tokenizer": f"tw.Tokenizer.load({BERT!r}).encode('word ' * 400_000)",
     "first collate": "tw.collate([{'input_ids': [1]}])",
 }
 

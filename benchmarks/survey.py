@@ -15,11 +15,11 @@ import tokenway as tw
 from benchmarks import inputs
 from benchmarks.chart import write_chart
 from benchmarks.chats import TEMPLATES, prepare, with_datasets
+from benchmarks.inputs import BERT, T5
 from benchmarks.prepare import TOKENWAY
 from benchmarks.timing import command, seconds, table
 from tokenway import processors
 
-BERT, T5 = "google-bert/bert-base-uncased", "google-t5/t5-small"
 MAP_SCRIPT = """
 import sys, datasets, transformers
 tok = transformers.AutoTokenizer.from_pretrained(sys.argv[2])
@@ -35,7 +35,7 @@ def text_of(name):
 
 
 def tokenizing():
-    """gigatoken remembers words, so each of its runs on a large input starts from a tokenizer that has seen none."""
+    """The fast engines remember words, so each run on a large input starts from a tokenizer that has seen none."""
     english = "".join(text_of(f"enwiki_0{number}.txt") for number in range(1, 5))
     words, lines = english.split(), [line for line in english.split("\n") if line]
     cases = {
@@ -44,6 +44,8 @@ def tokenizing():
         "100,000-token rows, GPT-2": (inputs.GPT2, [english[i : i + 450_000] for i in range(0, len(english), 450_000)]),
         "paragraphs, BERT": (BERT, lines),
         "paragraphs, T5": (T5, lines),
+        "Chinese articles, BERT": (BERT, text_of("zhwiki_00.txt").split("</doc>")),
+        "5-token rows, BERT": (BERT, [" ".join(words[i : i + 4]) for i in range(0, len(words), 4)]),
     }
     for label, (name, texts) in cases.items():
         backend, fresh = tokenizers.Tokenizer.from_pretrained(name), [tw.Tokenizer.load(name) for _ in range(4)]
@@ -56,8 +58,11 @@ def tokenizing():
             lambda b=backend, t=texts: [e.ids for e in b.encode_batch_fast(t)],
         )
     tok, backend = ours(inputs.GPT2), tokenizers.Tokenizer.from_pretrained(inputs.GPT2)
-    for label, text in (("one sentence", "The quick brown fox jumps over the lazy dog."), ("one page", english[:4000])):
+    sentence = "The quick brown fox jumps over the lazy dog."
+    for label, text in (("one sentence", sentence), ("one page", english[:4000])):
         yield f"encode: {label}", "tokenizers", lambda t=text: tok.encode(t), lambda t=text: backend.encode(t).ids
+    bert, peer = ours(BERT), tokenizers.Tokenizer.from_pretrained(BERT)
+    yield "encode: one sentence, BERT", "tokenizers", lambda: bert.encode(sentence), lambda: peer.encode(sentence).ids
     ids = tok.encode(english[:4000]).tolist()
     yield "decode: one page", "tokenizers", lambda: tok.decode(ids), lambda: backend.decode(ids)
 

@@ -52,6 +52,7 @@ def test_random_texts_plain_and_rendered(name):
     texts = ["".join(rng.choices(parts, k=rng.randrange(12))) for _ in range(5000)]
     for batch in (texts, [text for text in texts if "\x1e" not in text], texts[:1], ["".join(texts)], []):
         assert_same_ids(tok, batch)
+    assert [tok.encode(text).tolist() for text in texts] == tok.encode_batch(texts).tolist()
     parts += [token["content"] for token in tok.definition.pipeline["added_tokens"]][:8]
     assert_same_ids(tok, ["".join(rng.choices(parts, k=rng.randrange(8))) for _ in range(3000)], rendered=True)
 

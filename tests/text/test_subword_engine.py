@@ -61,6 +61,10 @@ def test_random_texts(name, monkeypatch):
     for parts, least in ((plain, 0.8), (plain + odd, 0.2), ([*"eªक東 ", *rng.sample(marks, 40)], 0.02)):
         texts = ["".join(rng.choices(parts, k=rng.randrange(12))) for _ in range(4000)]
         assert min(share_by_kernel(name, texts, monkeypatch, rendered) for rendered in (False, True)) > least
+        tok, expected = tokenizer(name), tokenizer(name).exact.encode(texts, rendered=False).tolist()
+        tok.encode_batch(["started " * 25_000])
+        for one in (tok, tok.without_fast_engine()):
+            assert [one.encode(text, False).tolist() for text in texts] == expected
     for texts in ([], [""], ["\ufdfa" * 999], ["a " * 99_999], ["0" * 9999]):
         share_by_kernel(name, texts, monkeypatch)
 

@@ -15,6 +15,8 @@ import tokenizers
 from tokenway.core.errors import DataError, RowError
 from tokenway.core.ragged import Array, Ragged
 
+SHORT_TEXT = 500  # In characters, for `encode_short`.
+
 # A fast engine is used only if it agrees on these.
 PROBES = (
     "Hello, world! It's 2024; they'LL pay $1234567.89.",
@@ -45,6 +47,8 @@ class ExactEngine:
         self.spelling = any_of(list(self.special_ids))
         model = pipeline["model"]
         self.unknown_id: int | None = model.get("unk_id", self.special_ids.get(model.get("unk_token")))
+        # The unknown token is common, and only rarely because it was spelt.
+        self._known_specials = set(self.special_ids.values()) - {self.unknown_id}
         self._opener = os.path.commonprefix(list(self.special_ids))[:1]
         # Random, so that no text can hold it; letters and digits, so that templates and normalizers leave it alone.
         self.secret = f"q{os.urandom(12).hex()}"
@@ -68,19 +72,26 @@ class ExactEngine:
             again = sorted({*(i for i, text in enumerate(texts) if self.secret in text), *self._unspelt(texts, ids)})
             changed = [self.restore(self.spelling.sub(lambda s: self._aliases[s[0]], texts[i])) for i in again]
         else:
-            # The unknown token is common, and only rarely because it was spelt.
-            others = [number for number in self.special_ids.values() if number != self.unknown_id]
             spelt = (index for index, text in enumerate(texts) if self._opener in text and self.spelling.search(text))
-            again = sorted({*ids.rows_of(np.flatnonzero(np.isin(ids.values, others))).tolist(), *spelt})
+            again = sorted(
+                {*ids.rows_of(np.flatnonzero(np.isin(ids.values, [*self._known_specials]))).tolist(), *spelt}
+            )
             changed = [texts[index] for index in again]
         return ids.replace(np.array(again), _encode(self._aliased, changed)) if again else ids
+
+    def encode_short(self, text: str) -> list[int] | None:
+        """A plain text's ids without the work on a batch, which takes longer than a sentence; None if it needs that."""
+        if not text.isascii() or self.spelling.search(text):
+            return None
+        ids = self.backend.encode(text, add_special_tokens=False).ids
+        return ids if self._known_specials.isdisjoint(ids) else None
 
     def _unspelt(self, texts: Sequence[str], ids: Ragged) -> list[int]:
         """The texts in which a Unigram model found a special token that only the normalizer had spelt."""
         if isinstance(self._pipeline["model"]["vocab"], dict):
             return []
-        others = {spelling: number for spelling, number in self.special_ids.items() if number != self.unknown_id}
-        found = ids.select(np.isin(ids.values, [*others.values()])).lengths.tolist()
+        others = {spelling for spelling, number in self.special_ids.items() if number in self._known_specials}
+        found = ids.select(np.isin(ids.values, [*self._known_specials])).lengths.tolist()
         spelt = (sum(map(others.__contains__, self.spelling.findall(text))) for text in texts)
         return [index for index, (count, expected) in enumerate(zip(found, spelt, strict=True)) if count != expected]
 

@@ -78,13 +78,12 @@ class FastEngine:
         rows = np.union1d(np.array(doubtful, np.int64), ids.rows_of(found))
         return self._exact.redo(ids, texts, rows, rendered=rendered)
 
-    def encode_short(self, text: str) -> Array | None:
-        """A plain text's ids, where that takes no work on a batch: a tenth of the time for a sentence."""
-        if len(text) > _SHORT_TEXT or not text.isascii():
+    def encode_short(self, text: str) -> list[int] | None:
+        if not text.isascii():
             return None
         with self._lock:
-            ids = self._backend.encode(text).view(np.int32)
-        return ids if self._in_plain.ids.isdisjoint(ids.tolist()) else None
+            ids = self._backend.encode(text).tolist()
+        return ids if self._in_plain.ids.isdisjoint(ids) else None
 
     def _encode_each(self, texts: Sequence[str]) -> Ragged:
         rows = [self._backend.encode(text).view(np.int32) for text in texts]

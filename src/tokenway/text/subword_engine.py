@@ -14,7 +14,7 @@ import orjson
 
 from tokenway.core.ragged import Array, Ragged
 from tokenway.text.definition import stages
-from tokenway.text.exact_engine import PROBES, ExactEngine, any_of
+from tokenway.text.exact_engine import PROBES, SHORT_TEXT, ExactEngine, any_of
 from tokenway.text.expansions import Expansions
 
 if TYPE_CHECKING:
@@ -31,6 +31,7 @@ class SubwordEngine:
 
     def __init__(self, pipeline: dict[str, Any], exact: ExactEngine) -> None:
         self._pipeline, self._exact, self._characters_seen = pipeline, exact, 0
+        self._start = _START_PER_PIECE * len(pipeline["model"]["vocab"])
         self._lock = threading.Lock()  # The expansions and the remembered words change.
         added, splitters = pipeline["added_tokens"], stages(pipeline["pre_tokenizer"])
         self._marker, self._drops_spaces = splitters[-1].get("replacement", ""), splitters[0]["type"] != "Metaspace"
@@ -49,13 +50,23 @@ class SubwordEngine:
         return cls(pipeline, exact) if _is_supported(pipeline) and exact.unknown_id is not None else None
 
     def encode(self, texts: Sequence[str], *, rendered: bool) -> Ragged:
-        self._characters_seen += sum(map(len, texts))
-        start = _START_PER_PIECE * len(self._pipeline["model"]["vocab"]) + _START_OF_NUMBA * (
-            "numba" not in sys.modules
-        )
-        if self._characters_seen < start or (rendered and self._has_normalized) or not self._agrees:
+        if not self._is_started(sum(map(len, texts))) or (rendered and self._has_normalized):
             return self._exact.encode(texts, rendered=rendered)
         return self.encode_now(texts, rendered=rendered)
+
+    def encode_short(self, text: str) -> list[int] | None:
+        if not self._is_started(len(text)) or self._cutters[False]:
+            return self._exact.encode_short(text)
+        points = np.frombuffer(text.encode("utf-32-le", "surrogatepass"), np.int32)
+        with self._lock:
+            offsets, (*_, out, lengths) = np.array([0, len(points)]), self._short_buffers
+            count = self._call_kernel(points, offsets, self._short_buffers)
+            return out[:count].tolist() if lengths[0] > len(self._model.tail) else None
+
+    def _is_started(self, characters: int) -> bool:
+        self._characters_seen += characters
+        start = self._start + _START_OF_NUMBA * ("numba" not in sys.modules)
+        return self._characters_seen >= start and self._agrees
 
     def encode_now(self, texts: Sequence[str], *, rendered: bool) -> Ragged:
         """With the kernel, however little text has come."""
@@ -76,19 +87,39 @@ class SubwordEngine:
 
     def _run_kernel(self, texts: Sequence[str]) -> tuple[Ragged, Array]:
         """The ids, and which texts' are doubtful."""
-        from tokenway.text.subwords import encode_texts
-
         text, model = _code_points(texts), self._model
-        lengths, size = np.empty(len(texts), np.int64), 2 * max(map(len, texts), default=0) + 64
-        scratch = (*np.empty((3, size), np.int32), np.empty(size))
-        out = np.empty(4 * len(text.values) + 2 * len(texts) * len(model.tail) + 128, np.int32)
+        *_, out, lengths = buffers = self._buffers(len(texts), max(map(len, texts), default=0), len(text.values))
         with self._lock:
-            expansions, rest = self._expansions, (model, scratch, out, lengths)
-            while (count := encode_texts(text.values, text.offsets, expansions.places, expansions.codes, *rest)) < 0:
-                expansions.learn(text.values)
+            count = self._call_kernel(text.values, text.offsets, buffers)
         # Where spaces are kept, a text of nothing else has its own rules.
         is_doubtful = lengths < 0 if self._drops_spaces else (lengths <= len(model.tail)) & (text.lengths > 0)
         return Ragged.from_lengths(out[:count].copy(), np.maximum(lengths, 0)), is_doubtful
+
+    def _call_kernel(self, points: Array, offsets: Array, buffers: tuple[Array, ...]) -> int:
+        (kernel, model), expansions = self._kernel, self._expansions
+        while (count := kernel(points, offsets, expansions.places, expansions.codes, model, buffers)) < 0:
+            expansions.learn(points)
+        return count
+
+    def _buffers(self, texts: int, longest: int, characters: int) -> tuple[Array, ...]:
+        size, most_ids = 2 * longest + 64, 2 * characters + texts * len(self._model.tail) + 64
+        return (
+            *np.empty((3, size), np.int32),
+            np.empty(size),
+            np.empty(2 * most_ids, np.int32),
+            np.empty(texts, np.int64),
+        )
+
+    @functools.cached_property
+    def _short_buffers(self) -> tuple[Array, ...]:
+        return self._buffers(1, SHORT_TEXT, SHORT_TEXT)
+
+    @functools.cached_property
+    def _kernel(self) -> tuple[Any, tuple[Any, ...]]:
+        """With the model as a plain tuple, whose type Numba finds ten times as quickly."""
+        from tokenway.text.subwords import encode_texts
+
+        return encode_texts, tuple(self._model)
 
     @functools.cached_property
     def _agrees(self) -> bool:

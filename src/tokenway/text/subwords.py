@@ -53,15 +53,16 @@ def build_trie(points: Array, offsets: Array, ids: Array, keys: Array, tokens: A
 
 
 @kernel
-def encode_texts(
-    points: Array, offsets: Array, places: Array, codes: Array, model: Model, scratch: Any, out: Array, lengths: Array
-) -> int:
-    """Returns the number of ids, or -1 at a character that has no expansion yet. A doubtful text gets length -1.
+def encode_texts(points: Array, offsets: Array, places: Array, codes: Array, fields: Any, buffers: Any) -> int:
+    """Returns the number of ids, or -1 at a character that has no expansion yet.
 
     Args:
         places, codes: see `Expansions`.
-        scratch: int32 `word`, `starts` and `pieces`, and float64 `best`, of one size.
+        fields: those of a `Model`.
+        buffers: scratch of one size (int32 `word`, `starts` and `pieces`, and float64 `best`); then for the ids, and
+            for each text's length, which is -1 if it is doubtful.
     """
+    model, scratch, (out, lengths) = Model(*fields), buffers[:4], buffers[4:]
     word, done = scratch[0], 0
     lead = len(model.prefix) if len(model.scores) else 0
     for i in range(lead):

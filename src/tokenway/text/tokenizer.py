@@ -15,7 +15,7 @@ from tokenway.core.errors import DataError, RowError, brief, strict_options
 from tokenway.core.ragged import Array, Ragged
 from tokenway.text.byte_level import TokenBytes
 from tokenway.text.definition import read_definition, stages
-from tokenway.text.exact_engine import ExactEngine
+from tokenway.text.exact_engine import SHORT_TEXT, ExactEngine
 from tokenway.text.fast_engine import FastEngine
 from tokenway.text.files import Files, find_files, with_eos_token
 from tokenway.text.subword_engine import SubwordEngine
@@ -87,10 +87,10 @@ class Tokenizer:
             add_special_tokens: add what the tokenizer puts around a text, such as BOS or `[CLS]` and `[SEP]`.
             rendered: the text comes from a template, so the special tokens spelt in it are those tokens.
         """
-        engine, is_plain = self.engine, type(text) is str and not rendered
-        if is_plain and isinstance(engine, FastEngine) and (ids := engine.encode_short(text)) is not None:
+        is_short = type(text) is str and len(text) <= SHORT_TEXT and not rendered
+        if is_short and (ids := self.engine.encode_short(text)) is not None:
             before, after = self.wrapping if add_special_tokens else ((), ())
-            return np.array([*before, *ids.tolist(), *after], np.int32) if before or after else ids
+            return np.array([*before, *ids, *after], np.int32)
         try:
             return self.encode_batch([text], add_special_tokens, rendered=rendered).values
         except RowError as error:
