@@ -87,6 +87,12 @@ def test_a_special_token_that_only_the_normalizer_spells_stays_text():
     assert [tok.encode(text, False, rendered=True).tolist().count(1) for text in ("＜/s＞", "</\x01s></s>")] == [0, 1]
 
 
+@pytest.mark.parametrize("name", SUBWORD)
+def test_no_common_character_leaves_the_kernel(name, monkeypatch):
+    common = [*map(chr, range(32, 127)), *"\t\n\xa0\xad\u200béß–’“…€™", "❤\ufe0f"]
+    assert share_by_kernel(name, [f"a{character}b c" for character in common], monkeypatch) == 1
+
+
 def test_half_a_surrogate_pair_is_an_error_in_its_row():
     with pytest.raises(tw.DataError, match=r"item 1: .*surrogate"):
         tokenizer("bert").engine.encode_now(["a", "b\ud800"], rendered=False)

@@ -15,8 +15,10 @@ UNSEEN = 0
 # unless the character before has three bytes or more.
 END, BREAK, DOUBT, JOINS = -1, -2, -3, -4
 
-_MAY_JOIN = ("Mn", "Mc", "Me", "Cf", "Cn", "Lm", "Sk")
-_JOINING_LETTERS = "\u0e33\u0eb3"
+# What may share a cluster with its neighbour: these categories but for the common controls, and a few others.
+_JOINING_CATEGORIES = ("Mn", "Mc", "Me", "Cf", "Cn")
+_CONTROLS = "\xad\u200b\u200e\u200f\u202a\u202b\u202c\u202d\u202e\u2060\ufeff"
+_OTHERS_JOINING = "\u0e33\u0eb3\uff9e\uff9f\U0001f3fb\U0001f3fc\U0001f3fd\U0001f3fe\U0001f3ff"
 
 
 class Expansions:
@@ -45,7 +47,8 @@ class Expansions:
 
     def _expansion(self, character: str) -> list[int]:
         category = unicodedata.category(character)
-        may_join = self._replaces_clusters and (category in _MAY_JOIN or character in _JOINING_LETTERS)
+        may_join = character not in _CONTROLS if category in _JOINING_CATEGORIES else character in _OTHERS_JOINING
+        may_join &= self._replaces_clusters
         if category == "Cs" or (may_join and character < "\u0800"):
             return [DOUBT]
         # Between digits, which nothing strips or joins; a mark goes after a character that makes its cluster long.
