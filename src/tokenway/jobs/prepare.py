@@ -20,6 +20,8 @@ from tokenway.store.writer import staging
 from tokenway.text.chat import HISTORIES, TRAINED
 from tokenway.text.tokenizer import Tokenizer
 
+_WORTH_WORKERS = 1 << 20  # Less input is done sooner than a process that holds a model is forked.
+
 
 @strict_options
 def prepare(
@@ -76,7 +78,7 @@ def prepare(
         on_error: `skip` writes each bad record to the store's rejects file, and goes on.
         append: add the inputs that the store in `out` does not hold yet.
         overwrite: replace a store in `out`, once the new one is complete.
-        workers: processes; by default one for each core.
+        workers: processes; by default one for each core, from 1 MiB of input.
         ray: the address of a Ray cluster to run on, whose nodes all see the inputs and `out`.
         fast: False uses only the plain definitions: the `tokenizers` library, and a rendering for each answer.
         progress: show a bar, if stderr is a terminal.
@@ -113,9 +115,8 @@ def prepare(
     preparation = Preparation(inputs, folder, request, is_fast=fast, shows_progress=progress)
     loaded = Tokenizer.load(tokenizer, chat_template, eos_token=eos_token)
     if ray is None:
-        pool = contextlib.nullcontext(
-            local_workers(available_cores() if workers is None else check_int("workers", workers, 1))
-        )
+        most = 1 if 0 < preparation.input_bytes < _WORTH_WORKERS else available_cores()
+        pool = contextlib.nullcontext(local_workers(most if workers is None else check_int("workers", workers, 1)))
     else:
         from tokenway.jobs.preparing.cluster import ray_workers
 

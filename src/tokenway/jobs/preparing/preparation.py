@@ -59,6 +59,11 @@ class Preparation:
         self._sources, self._records = _find(inputs, request.reading, out)
         self._class_labels = _class_labels(inputs)
 
+    @property
+    def input_bytes(self) -> int:
+        """0 for the caller's records."""
+        return sum(source.size for source in self._sources)
+
     def run(self, tokenizer: Tokenizer, stage: Staging, mapper: Mapper, *, append: bool, overwrite: bool) -> None:
         request, planner = self._request, Planner(self._request.reading, stage.scratch)
         settings = request.settings(tokenizer)
@@ -77,7 +82,7 @@ class Preparation:
             earlier = base.options if base else stage.stopped_job()[0] or {}
             settings["date"] = earlier.get("date") or datetime.date.today().isoformat()
 
-        total = sum(source.size for source in self._sources)
+        total = self.input_bytes
         target = shard_bytes(total)
         plan = planner.files(self._sources, target) if plan is None else plan
         first, plan = first_record(plan, request.reading, request.on_error == "skip")
