@@ -69,7 +69,7 @@ class MegatronOrder:
 def _torch_permutation(size: int, seed: int) -> Array:
     """What `torch.randperm` gives on the CPU. NumPy's legacy generator is the same Mersenne Twister, seeded alike."""
     values = np.arange(size, dtype=np.int32)
-    _swap_forward(values, np.random.RandomState(seed).randint(0, 2**32, size, np.uint32))
+    _swap_forward(values, np.random.RandomState(seed).randint(0, 2**32, size, dtype=np.uint32))
     return values
 
 

@@ -61,7 +61,7 @@ def tagging(labels: Ragged, predicted: Ragged, names: Sequence[str]) -> dict[str
     hits = np.where((true == found).all(axis=0), true[0], -1)
     counts = [np.bincount(kinds[kinds >= 0], minlength=len(types)) for kinds in (hits, found[0], true[0])]
     by_type = {str(name): _f1(*three) for name, *three in zip(types, *counts, strict=True) if any(three)}
-    total = _f1(*(count.sum() for count in counts))
+    total = _f1(*(int(count.sum()) for count in counts))
     return report | {"entities": total.pop("support"), **total, "entity_f1": total["f1"], "types": by_type}
 
 
