@@ -17,7 +17,7 @@ NO_TOKEN = tl.constexpr(EVERY_TOKEN.value - 1)
 @triton.jit
 def rank_of(values: tl.tensor, ids: tl.tensor) -> tl.tensor:
     bits = tl.where(values == 0, 0, values.to(tl.int32, bitcast=True))  # -0.0 ties with 0.0.
-    return ((bits ^ ((bits >> 31) & 0x7FFFFFFF)).to(tl.int64) << 32) + (LAST_ID - ids)
+    return ((bits ^ ((bits >> 31) & 0x7FFFFFFF)).to(tl.int64) << 32) + (-ids + LAST_ID)
 
 
 @triton.jit
@@ -28,7 +28,7 @@ def value_of(ranks: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def token_of(ranks: tl.tensor) -> tl.tensor:
-    return LAST_ID - ranks.to(tl.int32)
+    return -ranks.to(tl.int32) + LAST_ID  # Triton 3.7's interpreter needs the tensor on the left.
 
 
 @triton.jit
