@@ -202,7 +202,7 @@ def test_tags_go_on_each_words_first_token_as_in_transformers(prepare, name):
 
 def test_a_word_with_no_token_keeps_its_tag(prepare):
     store = prepare([{"tokens": ["a", "\ufeff", "b"], "tags": [1, 2, 3]}], ("bert",))
-    assert store[0]["labels"].tolist() == [-100, 1, 2, 3, -100] and set(store.manifest.notes.values()) == {1}
+    assert store[0]["labels"].tolist() == [-100, 1, 2, 3, -100] and list(store.manifest.notes.values()) == [1, 1]
 
 
 @pytest.mark.parametrize("name", ["bert", "roberta"])

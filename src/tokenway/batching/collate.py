@@ -10,7 +10,7 @@ import numpy as np
 import xxhash
 
 from tokenway.batching.collator import Collator
-from tokenway.batching.dicts import Parsed, columns_of, parse, parse_rows
+from tokenway.batching.dicts import Parsed, columns_of, extra_names, parse, parse_rows
 from tokenway.batching.listed import Listed
 from tokenway.batching.options import COLLATE_OPTIONS
 from tokenway.batching.python_ints import depth
@@ -55,7 +55,7 @@ def collate(
         options = {name: value for name, value in facts.items() if value} | options
     options["pad_id"], options["layout"] = 0 if pad_id is None else pad_id, layout
     if "input_ids" in columns and depth(columns["input_ids"][0]) == 2:
-        return _collate_choices(columns, (extras,) if isinstance(extras, str) else extras or (), options)
+        return _collate_choices(columns, extra_names(extras), options)
     is_masked = bool(options.get("mlm_probability"))
     parsed = parse_rows(columns, rows[0], kind, extras, is_masked=is_masked)
     collator = _collator_for(parsed, options)

@@ -65,9 +65,13 @@ def columns_of(rows: Sequence[Mapping[str, Any]]) -> Columns:
     return {name: [row[name] for row in rows] for name in names}
 
 
+def extra_names(extras: Collection[str] | None) -> Collection[str]:
+    return (extras,) if isinstance(extras, str) else extras or ()
+
+
 def parse_rows(columns: Columns, first: Any, kind: str | None, extras: Collection[str], *, is_masked: bool) -> Parsed:
     """`parse`, with what the `first` row knows if it was read from a store or a view."""
-    extras = (extras,) if isinstance(extras, str) else extras or ()
+    extras = extra_names(extras)
     if (schema := getattr(first, "schema", None)) is None:
         return parse(columns, kind, extras, is_masked=is_masked)
     if is_masked and schema.kind == "text" and columns.pop("next_label", None):  # A window's labels are causal.
@@ -78,7 +82,7 @@ def parse_rows(columns: Columns, first: Any, kind: str | None, extras: Collectio
         kind = schema.kind
     extras = [*extras, *(name for name, field in schema.fields.items() if field.is_extra)]
     parsed = parse(columns, kind, extras, is_masked=is_masked)
-    return Parsed(*parsed[:-2], parsed.has_packs or (first.has_packs and parsed.bounds is not None), schema)
+    return parsed._replace(has_packs=parsed.has_packs or (first.has_packs and parsed.bounds is not None), origin=schema)
 
 
 def parse(

@@ -57,10 +57,10 @@ def _counts(sizes: list[int], shares: list[Fraction] | None, total: int | None) 
 
 
 def _check_one_vocabulary(views: Sequence[View]) -> None:
+    if len(views) < 2:
+        return
     stores = [(number, store) for number, view in enumerate(views) for store in view.stores or ()]
-    known = [
-        (n, digest) for n, store in stores if len(views) > 1 and (digest := getattr(store, "vocabulary_digest", None))
-    ]
+    known = [(number, digest) for number, store in stores if (digest := getattr(store, "vocabulary_digest", None))]
     for number, _ in (one for one in known if one[1] != known[0][1]):
         cause = f"its ids stand for other tokens than those of source {known[0][0]}"
         raise DataError(cause, "Prepare them with the same tokenizer.", f"source {number}")

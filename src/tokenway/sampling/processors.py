@@ -50,9 +50,10 @@ class Processor:
         if len(args) > len(self.options) or options.keys() & list(self.options)[: len(args)]:
             raise DataError(f"{type(self).__name__} got too many arguments", f"It takes: {', '.join(self.options)}.")
         self._arguments = dict(zip(self.options, args, strict=False)) | options
-        self._settings = self.options | _given(self._arguments, self.options)
+        given = _given(self._arguments, self.options)
+        self._settings = self.options | given
         self._missing = [name for name, value in self._settings.items() if value is _REQUIRED]
-        FusedCall.check(_given(self._arguments, self.options))
+        FusedCall.check(given)
 
     @_shown_without_options
     def __call__(self, input_ids: Any, scores: Any, **options: Any) -> Any:

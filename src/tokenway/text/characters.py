@@ -17,6 +17,10 @@ from tokenway.core.ragged import Array, Ragged
 _SAFE, _UNSEEN, _DOUBTFUL = 0, 1, 2
 
 
+def code_points(text: str) -> Array:
+    return np.frombuffer(text.encode("utf-32-le", "surrogatepass"), np.int32)
+
+
 class CharacterScreen:
     """Finds the texts that hold a doubtful character. Each character is judged once, when it is first seen."""
 
@@ -32,7 +36,7 @@ class CharacterScreen:
         if not candidates:
             return []
         wide = [texts[index] for index in candidates]
-        points = np.frombuffer("".join(wide).encode("utf-32-le", "surrogatepass"), np.uint32)
+        points = code_points("".join(wide))
         flagged = np.flatnonzero(points > 127)
         flagged = flagged[self._verdicts.take(points[flagged]) != _SAFE]
         if not flagged.size:

@@ -53,7 +53,7 @@ class Expansions:
             return [DOUBT]
         # Between digits, which nothing strips or joins; a mark goes after a character that makes its cluster long.
         before = "\u4e00" if may_join else "0"
-        normalized = self._normalizer.normalize_str(f"{before}{character}0") if self._normalizer else f"0{character}0"
+        normalized = self._normalizer.normalize_str(f"{before}{character}0")
         if not normalized.startswith((before, "0")) or not normalized.endswith("0") or len(normalized) < 2:
             return [DOUBT]
         return [JOINS] * may_join + [code for part in normalized[1:-1] for code in self._codes(part)]

@@ -13,6 +13,7 @@ import numpy as np
 import orjson
 
 from tokenway.core.ragged import Array, Ragged
+from tokenway.text.characters import code_points
 from tokenway.text.definition import stages
 from tokenway.text.exact_engine import PROBES, SHORT_TEXT, ExactEngine, any_of
 from tokenway.text.expansions import Expansions
@@ -57,7 +58,7 @@ class SubwordEngine:
     def encode_short(self, text: str) -> list[int] | None:
         if not self._is_started(len(text)) or self._cutters[False]:
             return self._exact.encode_short(text)
-        points = np.frombuffer(text.encode("utf-32-le", "surrogatepass"), np.int32)
+        points = code_points(text)
         with self._lock:
             offsets, (*_, out, lengths) = np.array([0, len(points)]), self._short_buffers
             count = self._call_kernel(points, offsets, self._short_buffers)
@@ -87,7 +88,7 @@ class SubwordEngine:
 
     def _run_kernel(self, texts: Sequence[str]) -> tuple[Ragged, Array]:
         """The ids, and which texts' are doubtful."""
-        text, model = _code_points(texts), self._model
+        text, model = _point_rows(texts), self._model
         *_, out, lengths = buffers = self._buffers(len(texts), max(map(len, texts), default=0), len(text.values))
         with self._lock:
             count = self._call_kernel(text.values, text.offsets, buffers)
@@ -127,7 +128,7 @@ class SubwordEngine:
 
     @functools.cached_property
     def _expansions(self) -> Expansions:
-        first = [*stages(self._pipeline["normalizer"]), {}][0]
+        first = stages(self._pipeline["normalizer"])[0]
         return Expansions(self._exact.backend, first, self._marker, drops_spaces=self._drops_spaces)
 
     @functools.cached_property
@@ -141,7 +142,7 @@ class SubwordEngine:
         else:
             pieces, scores, ids = tuple(model["vocab"]), (), np.array([*model["vocab"].values()], np.int32)
         ids[np.isin(ids, [*exact.special_ids.values(), exact.unknown_id or 0])] = SPECIAL
-        spellings = _code_points(pieces)
+        spellings = _point_rows(pieces)
         slots = 1 << (len(spellings.values) * 9 // 8 + 2).bit_length()
         keys, tokens = np.zeros(slots, np.int64), np.full(slots, NO_TOKEN, np.int32)
         build_trie(spellings.values, spellings.offsets, ids, keys, tokens)
@@ -150,7 +151,7 @@ class SubwordEngine:
             keys,
             tokens,
             np.array(scores, np.float64),
-            _code_points([self._marker or model["continuing_subword_prefix"]]).values,
+            _point_rows([self._marker or model["continuing_subword_prefix"]]).values,
             spaced[len(word) :].copy(),
             SPECIAL if model.get("byte_fallback") else exact.unknown_id or 0,
             min(scores, default=0.0) - _UNKNOWN_PENALTY,
@@ -160,9 +161,8 @@ class SubwordEngine:
         )
 
 
-def _code_points(texts: Sequence[str]) -> Ragged:
-    points: Array = np.frombuffer("".join(texts).encode("utf-32-le", "surrogatepass"), np.int32)
-    return Ragged.from_lengths(points, np.fromiter(map(len, texts), np.int64, len(texts)))
+def _point_rows(texts: Sequence[str]) -> Ragged:
+    return Ragged.from_lengths(code_points("".join(texts)), np.fromiter(map(len, texts), np.int64, len(texts)))
 
 
 def _is_supported(pipeline: dict[str, Any]) -> bool:

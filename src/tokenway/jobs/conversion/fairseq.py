@@ -118,9 +118,8 @@ class Fairseq(Files):
         name = prefix.with_name(dictionary_name(prefix.name))
         old = self.out.parent / name
         before = old.read_bytes() if old.is_file() else None
-        if contents in (None, before):
+        if contents is None or contents == before:
             return
-        assert contents is not None
         users = [split for split in splits_in(old.parent) if dictionary_name(split) == name.name]
         if old.exists() and not (self.settings.overwrite and users in ([], [prefix.name])):
             if not (may_grow and before and (before.startswith(contents) or contents.startswith(before))):

@@ -25,7 +25,7 @@ class Llmc(Files):
         super().__init__(rows, settings)
         self.require(self.kept, "Use --to mindspeed, parquet or tokenway.")
         self._is_folder = bool(settings.shard_tokens) or self.out.is_dir() or rows.tokens > MAX_TOKENS
-        if self._is_folder and self.out.is_dir():
+        if self.out.is_dir():
             self.check_folder()
         self.check_not_hidden_by(self.out.with_suffix(".idx") if self.out.suffix == ".bin" else None)
         if any(store.format not in ("llmc", "nanogpt") for store in rows.bases):

@@ -57,7 +57,8 @@ def _one_set(request: Request, files: list[Path]) -> tuple[str | None, list[Path
         files = [f for f in files if split in (f.stem, *re.split(r"[_.-]", f.stem)) or split.lower() in _words(f.stem)]
         known = {word for file in names for word in _SPLITS.intersection(_words(file.stem)) or [file.stem]}
         request.choose(sorted(known), lambda _: bool(files))
-    if len({names[file] if request.path.is_dir() else splits[file] for file in files}) > 1:
+    sets = names if request.path.is_dir() else splits
+    if len({sets[file] for file in files}) > 1:
         listed = ", ".join(sorted({f"{names[file]}{file.suffix}" for file in files})[:20])
         remedy = "Choose one with split (--split), or give its file or glob."
         raise DataError(f"this holds several sets ({listed})", remedy, str(request.path))
