@@ -39,3 +39,15 @@ def test_a_stop_string_is_never_partly_given(gpt2):
         ends = [(text.index(stop) + len(stop), text.index(stop)) for stop in stops if stop in text]
         assert "".join(stream(gpt2, gpt2.encode(text), stop=stops)) == (text[: min(ends)[1]] if ends else text)
     assert stream(gpt2, gpt2.encode("one two three"), stop=" two four") == ["one", "", " two three", ""]
+
+
+def test_the_first_of_many_stop_strings_wins(gpt2):
+    stops = [f"<{number}>" for number in range(10_000)]
+    detokenizer = tw.Detokenizer(gpt2, stop=stops)
+    assert "".join(map(detokenizer.add, gpt2.encode("<10000> <<9999> <5>"))) == "<10000> <"
+    assert detokenizer.stopped_by == "<9999>"
+
+
+@pytest.mark.parametrize(("least", "text"), [(0, "a"), (1, "a"), (2, "a, b"), (3, "a, b"), (6, "a, b, c, d")])
+def test_a_stop_string_within_the_least_tokens_is_text(gpt2, least, text):
+    assert "".join(stream(gpt2, gpt2.encode("a, b, c, d"), stop=",", min_new_tokens=least)) == text

@@ -46,6 +46,7 @@ class Rows:
         self, params: list[SamplingParams], table: Array, prompts: _Histories, outputs: _Histories, largest_id: int
     ) -> None:
         self.params, self.table = params, table
+        self._storage = table  # `table` is its start, so that rows can join without a copy of all.
         self.prompts, self.outputs = prompts, outputs
         self.largest_id = largest_id
         self.reads_history = self.has_edits = self.has_rare_cuts = False
@@ -88,6 +89,28 @@ class Rows:
     def unchanged(cls, count: int) -> Rows:
         """With every control off."""
         return cls.of_call(count, _UNCHANGED, 0, None, None, None)
+
+    def take(self, indices: list[int]) -> Rows:
+        """These rows, with a copy of their table. They point to the same histories."""
+        params, prompts = [self.params[i] for i in indices], [self.prompts[i] for i in indices]
+        return Rows(params, self.table[indices], prompts, [self.outputs[i] for i in indices], -1)
+
+    def extend(self, new: Rows) -> None:
+        """Add rows at the end, at a cost that doesn't grow with those here. The caller adds their histories."""
+        start, end = len(self.table), len(self.table) + len(new.table)
+        if end > len(self._storage):
+            self._storage = np.zeros(max(end, 2 * start), ROW)
+            self._storage[:start] = self.table
+        self.table = self._storage[:end]
+        self.table[start:] = new.table
+        is_shared = len(self.distinct) < 2 and len(set(map(id, self.distinct + new.distinct))) == 1
+        self.params += new.params
+        self.distinct = self.params[:1] if is_shared else self.params
+        self._controls = None
+        self.largest_id = max(self.largest_id, new.largest_id)
+        self.reads_history |= new.reads_history
+        self.has_edits |= new.has_edits
+        self.has_rare_cuts |= new.has_rare_cuts
 
     @property
     def finds_repeats(self) -> bool:

@@ -74,8 +74,9 @@ class Sampler:
         self._resident: ResidentRows | None = None  # If there is one, `_rows` may lag behind it.
         self._pad_id = -1 if pad_id is None else check_int("pad_id", pad_id)
         self._seed = single_seed(seed)
+        self._prompts: list[Array] = []
         self._outputs: list[Array] = []
-        self._rows = Rows([], np.zeros(0, ROW), [], self._outputs, -1)
+        self._rows = Rows([], np.zeros(0, ROW), self._prompts, self._outputs, -1)
         self._counts: list[Array | None] = []
         self._size = self._joined = self._room = 0
         self._join(params, typing.cast(TokenRows, without_padding(prompt_ids)), None, seed)
@@ -100,6 +101,7 @@ class Sampler:
         self,
         logits: SameKind,
         *,
+        rows: Integers | None = None,
         bitmask: Tensorlike | None = None,
         logprobs: None = None,
         logprobs_mode: LogprobsMode = "raw",
@@ -107,19 +109,32 @@ class Sampler:
 
     @overload
     def step(
-        self, logits: SameKind, *, bitmask: Tensorlike | None = None, logprobs: int, logprobs_mode: LogprobsMode = "raw"
+        self,
+        logits: SameKind,
+        *,
+        rows: Integers | None = None,
+        bitmask: Tensorlike | None = None,
+        logprobs: int,
+        logprobs_mode: LogprobsMode = "raw",
     ) -> Sampled[SameKind]: ...
 
     def step(
         self,
         logits: Tensorlike,
         *,
+        rows: Integers | None = None,
         bitmask: Tensorlike | None = None,
         logprobs: int | None = None,
         logprobs_mode: LogprobsMode = "raw",
     ) -> Tensorlike | Sampled[Tensorlike]:
-        """Draw each row's next token, as `sample` does, and add it to the row. A row that gives -1 stays as it was."""
-        logits, bitmask = self._checked(logits, bitmask, logprobs)
+        """Draw each row's next token, as `sample` does, and add it to the row. A row that gives -1 stays as it was.
+
+        With `rows` (indices, or a bool for each row) only those step: the logits, the bitmask and the result have a
+        row for each of them, in that order.
+        """
+        if rows is not None:
+            return self._step_some(self._indices(rows), logits, bitmask, logprobs, logprobs_mode)
+        logits, bitmask = self._checked(logits, bitmask, logprobs, len(self))
         need: Need = "draw" if logprobs is None else "score"
         if self._resident is not None and self._resident.is_reserved and self._resident.is_beside(logits):
             need = "capture"
@@ -148,10 +163,11 @@ class Sampler:
         """Get ready for a CUDA graph to capture a `step` with these arguments. No row changes.
 
         The rows get fixed addresses on the logits' device, with room for `steps` more tokens; past that they give -1.
-        `add`, `keep`, `remove`, `append`, `verify_draft` and `reserve` move them, which makes the graph void.
+        `add`, `keep`, `remove`, `append`, `verify_draft`, `reserve` and a step of some rows move them, which makes the
+        graph void.
         """
         steps = check_int("steps", steps, 1)
-        logits, bitmask = self._checked(logits, bitmask, logprobs)
+        logits, bitmask = self._checked(logits, bitmask, logprobs, len(self))
         backend = backend_for(logits, self._rows, self._backend, "capture", self._shard)
         if not backend.IS_ON_DEVICE:
             cause = f"the {self._backend or 'numba'} backend keeps its rows on the host"
@@ -218,14 +234,25 @@ class Sampler:
         self._join(params, [prompt_ids], [output_ids], self._seed if seed is None else [seed])
         return len(self) - 1
 
-    def keep(self, rows: Integers) -> None:
-        """Keep only these rows, in this order, as `cache.reorder_cache(rows)` does for the model, or a mask's."""
+    def keep(self, rows: Integers, *, seed: Seed = None) -> None:
+        """Keep only these rows, in this order, as `cache.reorder_cache(rows)` does for the model, or a mask's.
+
+        A row that is named twice forks. Its copies have its seed, and so draw alike from the same logits, unless
+        `seed` gives the kept rows new ones.
+        """
         indices = self._indices(rows)
         self._leave_device()
-        old = self._rows
-        self._outputs, self._counts = [self._outputs[i] for i in indices], [self._counts[i] for i in indices]
-        params, prompts = [old.params[i] for i in indices], [old.prompts[i] for i in indices]
-        self._rows = Rows(params, old.table[indices], prompts, self._outputs, -1)
+        params, table = [self._rows.params[i] for i in indices], self._rows.table[indices]
+        if seed is not None:
+            table["seed"] = row_seeds(seed, len(indices))
+        self._prompts, self._outputs = [self._prompts[i] for i in indices], [self._outputs[i] for i in indices]
+        self._counts = [self._counts[i] for i in indices]
+        self._rows = Rows(params, table, self._prompts, self._outputs, -1)
+        seen = set()
+        for row, index in enumerate(indices):
+            if index in seen:
+                self._detach(row)
+            seen.add(index)
         if not self._size:  # Until the first step, the ids have not been checked.
             for row in range(len(self)):
                 self._check_ids(int(np.concatenate(self._rows.history(row)).max(initial=-1)))
@@ -235,19 +262,45 @@ class Sampler:
         self.keep(np.setdiff1d(np.arange(len(self)), self._indices(rows)))
 
     def _checked(
-        self, logits: Tensorlike, bitmask: Tensorlike | None, logprobs: int | None
+        self, logits: Tensorlike, bitmask: Tensorlike | None, logprobs: int | None, stepping: int
     ) -> tuple[Tensorlike, Tensorlike | None]:
         """A step's logits and bitmask."""
         logits = checked_logits(logits)
         count, size = logits.shape
-        if count != len(self._rows.table):
-            raise DataError(f"the logits have {count} rows, and the sampler {len(self)}", "Give one for each row.")
+        if count != stepping:
+            remedy = "Give one for each row, or say which they are for with rows=."
+            raise DataError(f"the logits have {count} rows, and the sampler steps {stepping}", remedy)
         if self._shard is not None:
             check_shard(self._shard, self._backend, logprobs)
             size = self._shard.checked_size(logits)
         if size != self._size:
             self._fit(size)
         return logits, None if bitmask is None else checked_bitmask(bitmask, count, size)
+
+    def _step_some(
+        self,
+        indices: list[int],
+        logits: Tensorlike,
+        bitmask: Tensorlike | None,
+        logprobs: int | None,
+        mode: LogprobsMode,
+    ) -> Tensorlike | Sampled[Tensorlike]:
+        """The rows are on the host for this, whatever the backend."""
+        if len(set(indices)) != len(indices):
+            raise DataError(f"rows is {brief(indices)}", "Name each row once. To fork one, use keep.")
+        logits, bitmask = self._checked(logits, bitmask, logprobs, len(indices))
+        self._leave_device()
+        some = self._rows.take(indices)
+        backend = backend_for(logits, some, self._backend, "draw" if logprobs is None else "score", self._shard)
+        drawn = np.where(some.table["is_finished"], -1, on_host(backend.draw(logits, some, bitmask)))
+        scored = None
+        if logprobs is not None:
+            scored = with_logprobs(backend, logits, some, bitmask, like(logits, drawn), logprobs, mode)
+        self._rows.table["counted"][indices] = some.table["counted"]
+        tokens = np.full(len(self), -1)
+        tokens[indices] = drawn
+        given = like(logits, self._append(tokens)[indices])
+        return given if scored is None else scored._replace(tokens=given)
 
     def _step_on_device(
         self, backend: Backend, logits: Tensorlike, bitmask: Tensorlike | None, logprobs: int | None, mode: LogprobsMode
@@ -283,11 +336,18 @@ class Sampler:
     def _indices(self, rows: Integers) -> list[int]:
         given = np.atleast_1d(on_host(rows))
         indices = np.flatnonzero(given).tolist() if given.dtype == bool and len(given) == len(self) else given.tolist()
-        if not all(type(i) is int and 0 <= i < len(self) for i in indices) or len(set(indices)) != len(indices):
-            raise DataError(
-                f"rows is {brief(rows)}", f"Give distinct indices under {len(self)}, or a bool for each row."
-            )
+        if not all(type(i) is int and 0 <= i < len(self) for i in indices):
+            raise DataError(f"rows is {brief(rows)}", f"Give indices under {len(self)}, or a bool for each row.")
         return indices
+
+    def _detach(self, row: int) -> None:
+        """Give a fork its own copy of what a step writes to."""
+        table, counts = self._rows.table, self._counts[row]
+        self._outputs[row] = output = self._outputs[row].copy()
+        table["output"][row] = output.ctypes.data
+        if counts is not None:
+            self._counts[row] = counts = counts.copy()
+            table["counts"][row] = counts.ctypes.data
 
     def _join(self, params: RowParams, prompt_ids: TokenRows, output_ids: TokenRows | None, seed: Seed) -> None:
         count = len(checked_lengths(prompt_ids, "prompt_ids"))
@@ -302,15 +362,15 @@ class Sampler:
         self._check_ids(new.largest_id)
 
         self._leave_device()
-        old = self._rows
-        table = np.concatenate([old.table, new.table], dtype=ROW)
-        self._outputs = [*self._outputs, *outputs]
-        self._rows = Rows(old.params + new.params, table, [*old.prompts, *prompts], self._outputs, old.largest_id)
+        first_row = len(self)
+        self._rows.extend(new)
+        self._prompts += prompts
+        self._outputs += outputs
         self._counts += [None] * count
         self._joined += count
-        self._make_room()
+        self._make_room(first_row)
         if self._size:
-            self._allocate_counts(len(old.table))
+            self._allocate_counts(first_row)
 
     def _check_ids(self, largest_id: int) -> None:
         """Kernels index by id, so none may be past the vocabulary. Before the first step, that is not known yet."""
@@ -333,20 +393,20 @@ class Sampler:
 
     def _append(self, tokens: Array) -> Array:
         if not self._room:
-            self._make_room()
+            self._make_room(0)
+            self._room = _FIRST_ROOM
         self._room -= 1
         append_tokens(self._rows.table, tokens, self._pad_id)
         return tokens
 
-    def _make_room(self) -> None:
-        """Grow the outputs so that each can take `_FIRST_ROOM` more tokens."""
+    def _make_room(self, first_row: int) -> None:
+        """Grow the outputs from this row on, so that each can take `_FIRST_ROOM` more tokens."""
         table, outputs = self._rows.table, self._outputs
-        for row, length in enumerate(table["output_length"].tolist()):
+        for row, length in enumerate(table["output_length"][first_row:].tolist(), first_row):
             if len(outputs[row]) < length + _FIRST_ROOM:
                 grown = np.empty(2 * (length + _FIRST_ROOM), np.int64)
                 grown[:length] = outputs[row][:length]
                 outputs[row], table["output"][row] = grown, grown.ctypes.data
-        self._room = _FIRST_ROOM
 
     def __getstate__(self) -> _State:
         """A copy must not share addresses, so it is rebuilt from the histories."""

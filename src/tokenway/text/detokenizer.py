@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import codecs
+import functools
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import SupportsIndex
 
 from tokenway.core.errors import DataError, brief, check_int, strict_options
@@ -16,11 +18,13 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 class Detokenizer:
     """Streams one sequence's text.
 
-    It never gives half a character or part of a stop string, and a token costs the same at any length.
+    It never gives half a character or part of a stop string, and a token costs the same at any length, and
+    with any number of stop strings.
 
     Args:
         prompt_ids: what came before, which decides whether the first word starts with a space.
         stop: strings that end the text, and are left out of it.
+        min_new_tokens: a stop string that ends within this many tokens is ordinary text.
 
     Attributes:
         stopped_by: the stop string that ended the text, or None.
@@ -33,6 +37,7 @@ class Detokenizer:
         prompt_ids: Ids = (),
         *,
         stop: str | Sequence[str] | None = (),
+        min_new_tokens: int = 0,
         skip_special_tokens: bool = False,
     ) -> None:
         tokenizer = Tokenizer.load(tok)
@@ -42,7 +47,9 @@ class Detokenizer:
         self._has_byte_tokens = "ByteFallback" in tokenizer.decoders
         self._known = {} if self._token_bytes is None or skip_special_tokens else self._token_bytes.whole_texts
         self._is_inside_character = False
-        self._stops = checked_stops(stop)
+        self._stops = _trie_of(checked_stops(stop))
+        self._matches: list[_Trie] = []  # Where each end of the held text that may start a stop leads, longest first.
+        self._tokens_to_wait = check_int("min_new_tokens", min_new_tokens)
         self._characters = codecs.getincrementaldecoder("utf-8")("replace")
         self._previous = [int(token) for token in prompt_ids[-1:]]
         self._held = ""
@@ -55,12 +62,15 @@ class Detokenizer:
             token = check_int("token", token, 0, 2**31 - 1)
             text = "" if token in self._skipped else self._characters.decode(self._bytes_of(token))
             self._is_inside_character = bool(self._characters.getstate()[0])
-        return self._release(text) if self._stops else text
+        if not self._stops.next:
+            return text
+        self._tokens_to_wait -= 1
+        return self._release(text)
 
     def finish(self) -> str:
         """What was held back, once no token follows. A character left unfinished becomes U+FFFD, as in `decode`."""
         text = self._release(self._characters.decode(b"", final=True)) + self._held
-        self._held = ""
+        self._held, self._matches = "", []
         return text
 
     def _bytes_of(self, token: int) -> bytes:
@@ -78,20 +88,40 @@ class Detokenizer:
         return after[len(before) :].encode()
 
     def _release(self, new: str) -> str:
-        if not self._stops:
-            return new
         if self.stopped_by is not None:
             return ""
         text = self._held + new
         # The stop that ends first wins, so that the result doesn't depend on how the text was cut into tokens.
-        if found := [(text.index(stop) + len(stop), text.index(stop), stop) for stop in self._stops if stop in text]:
-            _, start, self.stopped_by = min(found)
-            self._held = ""
-            return text[:start]
-        could_start = (i for i in range(len(text)) if any(stop.startswith(text[i:]) for stop in self._stops))
-        start = next(could_start, len(text))
+        for end, character in enumerate(new, len(self._held) + 1):
+            if not self._matches and character not in self._stops.next:
+                continue
+            self._matches = [node.next[character] for node in (*self._matches, self._stops) if character in node.next]
+            if self._tokens_to_wait < 0 and (found := [node.depth for node in self._matches if node.is_stop]):
+                self.stopped_by, self._held = text[end - found[0] : end], ""
+                return text[: end - found[0]]
+        start = len(text) - self._matches[0].depth if self._matches else len(text)
         self._held = text[start:]
         return text[:start]
+
+
+@dataclass(slots=True)
+class _Trie:
+    """The stop strings that start with the same `depth` characters."""
+
+    depth: int
+    is_stop: bool = False
+    next: dict[str, _Trie] = field(default_factory=dict)
+
+
+@functools.lru_cache(maxsize=8)  # A batch's rows share one.
+def _trie_of(stops: tuple[str, ...]) -> _Trie:
+    root = _Trie(0)
+    for stop in stops:
+        node = root
+        for character in stop:
+            node = node.next.setdefault(character, _Trie(node.depth + 1))
+        node.is_stop = True
+    return root
 
 
 def checked_stops(stop: str | Sequence[str] | None) -> tuple[str, ...]:

@@ -116,16 +116,44 @@ def encode_prompts(
 
     def encode() -> Batch:
         tokenizer = Tokenizer.load(cast("TokenizerSource", tok))  # Which refuses None.
-        listed = _listed(without_padding(prompts), tokenizer.pad_id)
-        if chat:
-            listed = [[{"role": "user", "content": one}] if isinstance(one, str) else one for one in listed]
-        options = check_mapping("template_options", template_options)
-        rows = _encode(listed, tokenizer, tools, options, rendered, add_special_tokens)
-        rows = _with_bos(rows, tokenizer) if add_bos else rows
+        rows = prompt_rows(
+            prompts,
+            tokenizer,
+            chat=chat,
+            tools=tools,
+            template_options=template_options,
+            rendered=rendered,
+            add_special_tokens=add_special_tokens,
+            add_bos=add_bos,
+        )
         return _pad(rows, tokenizer.pad_id, padding_side, pad_to_multiple_of, max_new_tokens, max_length)
 
     batch = encode() if src is None else _broadcast(encode, src, group)
     return batch.tensors() if return_tensors == "pt" else batch
+
+
+def prompt_rows(
+    prompts: Prompts | None,
+    tokenizer: Tokenizer,
+    *,
+    chat: bool = False,
+    tools: Tools | None = None,
+    template_options: Mapping[str, object] | None = None,
+    rendered: bool = False,
+    add_special_tokens: bool = True,
+    add_bos: bool = False,
+) -> list[Array]:
+    """Each prompt's ids, with no padding and never empty. The arguments are as in `encode_prompts`."""
+    listed = _listed(without_padding(prompts), tokenizer.pad_id)
+    if chat:
+        listed = [[{"role": "user", "content": one}] if isinstance(one, str) else one for one in listed]
+    options = check_mapping("template_options", template_options)
+    rows = _encode(listed, tokenizer, tools, options, rendered, add_special_tokens)
+    rows = _with_bos(rows, tokenizer) if add_bos else rows
+    for index, row in enumerate(rows):
+        if not len(row):
+            raise DataError("it is empty", "Give it some text or a message, or use add_bos.", f"prompt {index}")
+    return rows
 
 
 def _listed(prompts: object, pad_id: int) -> list[object]:
@@ -202,8 +230,6 @@ def _with_bos(rows: list[Array], tokenizer: Tokenizer) -> list[Array]:
 
 def _pad(rows: list[Array], pad_id: int, side: Side, multiple: int, new_tokens: int | None, most: int | None) -> Batch:
     lengths = np.array([len(row) for row in rows])
-    if not lengths.all():
-        raise DataError("it is empty", "Give it some text or a message, or use add_bos.", f"prompt {lengths.argmin()}")
     longest = int(lengths.max())
     room = 0 if new_tokens is None else check_int("max_new_tokens", new_tokens, 1)
     multiple = check_int("pad_to_multiple_of", multiple, 1, 1 << 24)
