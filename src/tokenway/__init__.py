@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from tokenway.text.chat.chat import encode_chat as encode_chat
     from tokenway.text.detokenizer import Detokenizer as Detokenizer
     from tokenway.text.tokenizer.tokenizer import Tokenizer as Tokenizer
+    from tokenway.views.concat import concat as concat
     from tokenway.views.mix import mix as mix
     from tokenway.views.pack import pack as pack
     from tokenway.views.subset import split as split
@@ -60,6 +61,7 @@ _MODULES = {
     "VocabShard": "sampling.backends.sharded.shard",
     "check_isolation": "integrations.isolation",
     "collate": "batching.collate.collate",
+    "concat": "views.concat",
     "convert": "jobs.convert.convert",
     "custom_generate": "integrations.transformers.custom_generate",
     "encode_chat": "text.chat.chat",

@@ -1,7 +1,8 @@
-"""Slices, and seeded splits for training and validation."""
+"""Slices, masks, and seeded splits for training and validation."""
 
 from __future__ import annotations
 
+import functools
 import itertools
 import numbers
 from collections.abc import Collection, Sequence
@@ -10,8 +11,9 @@ from typing import cast
 import numpy as np
 
 from tokenway.core.errors import DataError, brief, check_int, strict_options
-from tokenway.core.ragged import Array
+from tokenway.core.ragged import Array, on_host
 from tokenway.core.shuffle import seed_for, shuffled
+from tokenway.rows.batch import Losses
 from tokenway.rows.kinds import KindName
 from tokenway.rows.reading.settle import Alignments
 from tokenway.views.groups import groups_of
@@ -25,15 +27,16 @@ _ROWS_OFF_SHARE = 64  # A part may miss its share by half of it, or by this many
 @strict_options
 def subset(
     rows: RowsLike,
-    indices: slice | Sequence[int] | Array,
+    indices: slice | Sequence[int] | Sequence[bool] | Array,
     *,
     seed: int | None = None,
     kind: KindName | None = None,
     extras: Collection[str] = (),
     align: Alignments | None = None,
 ) -> Subset:
-    """The rows at `indices`, a slice or row numbers. With `seed`, those are places in a shuffled order of the rows.
+    """The rows at `indices`: a slice, row numbers, or a mask with True for each row to keep.
 
+    What a mask leaves out is counted in `losses`. With `seed`, a slice or numbers are places in a shuffled order.
     Windows and mixes are taken as they are in their first epoch. `kind`, `extras` and `align` are for a list's rows,
     as in `collate`.
     """
@@ -44,11 +47,36 @@ def subset(
         return Subset(source, indices, seed)
     if isinstance(indices, slice):
         return Subset(source, range(len(source))[indices], seed)
-    chosen = np.asarray(indices)
+    chosen = on_host(indices)
+    if chosen.ndim == 1 and chosen.dtype.kind == "b":
+        if len(chosen) != len(source):
+            raise DataError(f"the mask has {len(chosen):,} values for {len(source):,} rows", "Give one for each row.")
+        if seed is not None:
+            raise DataError("both a mask and seed are given", "Leave out seed: a mask names the rows themselves.")
+        return masked(source, chosen)
     if chosen.ndim != 1 or (chosen.size and chosen.dtype.kind not in "iu"):
-        raise DataError(f"indices is {brief(indices)}", "Give a slice, or a list of row numbers.")
+        raise DataError(f"indices is {brief(indices)}", "Give a slice, a list of row numbers, or a mask of booleans.")
     _check_inside(chosen, len(source))
     return Subset(source, chosen.astype(np.int64), seed)
+
+
+class Masked(Subset):
+    """The rows that a mask kept, in their order. `losses` counts the others on top of the source's."""
+
+    def __init__(self, source: View, kept: Array, lost: Losses) -> None:
+        super().__init__(source, kept, None)
+        self._remake = functools.partial(Masked, source, kept, lost)
+        self.losses = Losses.total([source.losses, lost])
+
+    @property
+    def left_out(self) -> Array:
+        """The numbers in the source of the rows that are not here."""
+        return np.delete(np.arange(len(self._source)), self.indices)
+
+
+def masked(source: View, is_kept: Array) -> Masked:
+    left_out = np.flatnonzero(~is_kept)
+    return Masked(source, np.flatnonzero(is_kept), Losses(len(left_out), 0, int(source.sizes(left_out).sum())))
 
 
 def _check_inside(chosen: Array, size: int) -> None:
