@@ -51,6 +51,22 @@ def command():
 
 
 @pytest.fixture(scope="session")
+def s3_server():
+    from tests.s3_server import serving
+
+    with serving() as server:
+        yield server
+
+
+@pytest.fixture
+def s3(s3_server, monkeypatch):
+    """The S3 server on loopback, with a new bucket at `s3.url`, no faults and no requests counted."""
+    monkeypatch.setattr("tokenway.core.files.retries.FIRST_PAUSE", 0.001)
+    s3_server.start_afresh()
+    return s3_server
+
+
+@pytest.fixture(scope="session")
 def gpt2():
     return load_tokenizer(GPT2)
 

@@ -9,6 +9,8 @@ from typing import NamedTuple
 import orjson
 import xxhash
 
+from tokenway.core.files.locations import Location
+
 
 class FileFacts(NamedTuple):
     size: int
@@ -25,7 +27,7 @@ def write_file(path: Path, parts: Iterable[bytes | memoryview]) -> FileFacts:
         return FileFacts(file.tell(), checksum.hexdigest())
 
 
-def file_facts(path: Path) -> FileFacts:
+def file_facts(path: Location) -> FileFacts:
     checksum = xxhash.xxh3_64()
     with path.open("rb") as file:
         while part := file.read(1 << 18):
