@@ -22,7 +22,7 @@ bench: .venv/installed
 
 gpu: .venv/installed
 	$(BIN)/python -c "import sys, torch, triton; sys.exit(0 if torch.cuda.is_available() else 'torch finds no CUDA GPU.')"
-	TRITON_INTERPRET=0 $(BIN)/pytest tests/sampling/backends/triton/test_gpu_kernels.py tests/sampling/backends/reference tests/sampling/backends/torch
+	TRITON_INTERPRET=0 $(BIN)/pytest tests/sampling/backends/triton/test_gpu_kernels.py tests/sampling/backends/triton/test_token_logprobs.py tests/sampling/backends/reference tests/sampling/backends/torch
 	TRITON_INTERPRET=0 $(BIN)/python -m benchmarks gpu
 
 .venv/installed: pyproject.toml

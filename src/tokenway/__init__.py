@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from tokenway.sampling.params import SamplingParams as SamplingParams
     from tokenway.sampling.sampler import Sampler as Sampler
     from tokenway.sampling.speculative import verify_draft as verify_draft
+    from tokenway.sampling.token_logprobs.function import token_logprobs as token_logprobs
     from tokenway.store.store import Store as Store
     from tokenway.text.chat.chat import encode_chat as encode_chat
     from tokenway.text.detokenizer import Detokenizer as Detokenizer
@@ -77,6 +78,7 @@ _MODULES = {
     "split": "views.subset",
     "stats": "jobs.inspect.stats",
     "subset": "views.subset",
+    "token_logprobs": "sampling.token_logprobs.function",
     "verify": "jobs.inspect.verify",
     "verify_draft": "sampling.speculative",
     "windows": "views.windows",

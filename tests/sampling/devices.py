@@ -101,6 +101,6 @@ def no_waiting():
 
 def pretend_device_type(monkeypatch, name):
     """Choose backends for tensors as if they were on such a device, which Triton has not been tried on yet."""
-    monkeypatch.setattr(choice, "_device_type", lambda logits: name)
+    monkeypatch.setattr(choice, "device_type", lambda logits: name)
     monkeypatch.setattr(trial, "_passed", {})
     monkeypatch.setattr(trial, "_failed_devices", set())

@@ -94,6 +94,10 @@ def encoding(logits: Tensorlike) -> int:
     return _encoding_of[dtype]
 
 
+def has_kernel_type(logits: Tensorlike) -> bool:
+    return encoding(logits) != _OTHER
+
+
 def checked_logits(given: object) -> Tensorlike:
     """`[B, V]` in one of the three float types. Other numbers are converted to float32."""
     logits: Tensorlike

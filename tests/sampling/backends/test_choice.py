@@ -83,7 +83,7 @@ def test_a_reserved_sampler_keeps_its_rows_on_any_device(monkeypatch):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("nudge", [-3e-6, 3e-6])
 def test_the_trial_has_no_near_tie_that_a_sound_gpu_could_fail_on(dtype, nudge, monkeypatch):
-    logits = torch.from_numpy(trial._fixed_logits()).to(dtype)
+    logits = torch.from_numpy(trial.fixed_logits()).to(dtype)
     expected = trial._results(reference, logits, needs_cuts=True)
     for name in ("_PLAIN", "_PENALIZED", "_WIDE"):
         nudged = [row.replace(top_p=row.top_p + nudge) if row.top_p < 1 else row for row in getattr(trial, name)]

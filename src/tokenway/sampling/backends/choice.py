@@ -74,7 +74,7 @@ def check_shard(shard: object, name: BackendName | None, logprobs: int | None = 
 
 
 def _default(logits: Tensorlike, rows: Rows, need: Need) -> BackendName:
-    if isinstance(logits, np.ndarray) or (device := _device_type(logits)) == "cpu":
+    if isinstance(logits, np.ndarray) or (device := device_type(logits)) == "cpu":
         return "numba"
     if device == "meta":  # It has no values to wait for.
         return "reference"
@@ -85,7 +85,7 @@ def _default(logits: Tensorlike, rows: Rows, need: Need) -> BackendName:
     return "reference" if need == "capture" else "torch"
 
 
-def _device_type(logits: torch.Tensor) -> str:
+def device_type(logits: torch.Tensor) -> str:
     return "cpu" if logits.is_cpu else logits.device.type  # A device object takes a microsecond to make.
 
 

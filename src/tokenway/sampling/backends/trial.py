@@ -6,6 +6,7 @@ import importlib
 import importlib.util
 import threading
 import warnings
+from collections.abc import Callable
 from types import ModuleType
 from typing import TYPE_CHECKING
 
@@ -51,22 +52,25 @@ def triton_works(logits: torch.Tensor, *, needs_cuts: bool) -> bool:
     The kernels that find whole cuts, for processed logits, log-probabilities and a large top-k, take seconds to
     compile. So they are tried only once a call `needs_cuts`.
     """
-    key = (logits.device, logits.dtype, needs_cuts)
+    return passes_trial(logits, "cuts" if needs_cuts else "draws", lambda: _sampled_on(logits, needs_cuts))
+
+
+def passes_trial(logits: torch.Tensor, name: str, results: Callable[[], tuple[list[Array], list[Array]]]) -> bool:
+    """Whether some kernels' results equal the reference's. They are tried once for each device and dtype."""
+    key = (logits.device, logits.dtype, name)
     if key not in _passed:
         refuse_capture(logits)
         with _lock:
             if key not in _passed:
-                _passed[key] = logits.device not in _failed_devices and _passes(logits, needs_cuts)
+                _passed[key] = logits.device not in _failed_devices and _passes(logits, results)
     return _passed[key] and logits.device not in _failed_devices
 
 
-def _passes(logits: torch.Tensor, needs_cuts: bool) -> bool:
+def _passes(logits: torch.Tensor, results: Callable[[], tuple[list[Array], list[Array]]]) -> bool:
     if importlib.util.find_spec("triton") is None:
         return False
     try:
-        kernels = importlib.import_module("tokenway.sampling.backends.triton.backend")
-        case = logits.new_tensor(_fixed_logits())
-        actual, expected = _results(kernels, case, needs_cuts), _results(reference, on_host(case), needs_cuts)
+        actual, expected = results()
         if all(np.allclose(a, b, rtol=1e-6, atol=1e-4) for a, b in zip(actual, expected, strict=True)):
             return True
         cause = "disagree with the reference"
@@ -78,22 +82,28 @@ def _passes(logits: torch.Tensor, needs_cuts: bool) -> bool:
         cause = f"could not run ({type(error).__name__}: {(str(error).strip().splitlines() or [''])[-1]})"
     _failed_devices.add(logits.device)
     warnings.warn(
-        f"Tokenway's Triton kernels {cause} on {logits.device}, so it samples there without them.", stacklevel=2
+        f"Tokenway's Triton kernels {cause} on {logits.device}, so it works there without them.", stacklevel=2
     )
     return False
 
 
-def _fixed_logits() -> Array:
+def fixed_logits() -> Array:
     """Zipf's law, in a scattered order."""
     ranks = mix(np.arange(len(_PLAIN) * _SIZE)).reshape(len(_PLAIN), _SIZE).argsort(axis=1)
     return (12 - 1.2 * np.log1p(ranks)).astype(np.float32)
+
+
+def _sampled_on(logits: torch.Tensor, needs_cuts: bool) -> tuple[list[Array], list[Array]]:
+    kernels = importlib.import_module("tokenway.sampling.backends.triton.backend")
+    case = logits.new_tensor(fixed_logits())
+    return _results(kernels, case, needs_cuts), _results(reference, on_host(case), needs_cuts)
 
 
 def _results(backend: ModuleType, logits: Tensorlike, needs_cuts: bool) -> list[Array]:
     """Of two steps with each set of params."""
     count, results = len(logits), []
     cases = (_PLAIN, _PENALIZED, _WIDE) if needs_cuts else (_PLAIN, _PENALIZED)
-    prompts = _fixed_logits().argmax(axis=1)[:, None]
+    prompts = fixed_logits().argmax(axis=1)[:, None]
     for params in cases:
         rows = ResidentRows(Rows.of_call(count, params, 0, None, prompts, None), logits, 0)
         for _ in range(2):

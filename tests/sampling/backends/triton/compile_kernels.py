@@ -17,6 +17,7 @@ from triton.backends.compiler import GPUTarget
 
 import tokenway as tw
 from tokenway.sampling.backends.triton import backend
+from tokenway.sampling.token_logprobs import gpu
 
 
 def make_calls():
@@ -31,6 +32,9 @@ def make_calls():
     bitmask = np.ones((2, 4096), np.int32)
     tw.Sampler(every_edit, [[0], [0]], backend="triton").step(usual, bitmask=bitmask)
     tw.sample(torch.zeros(2, 50_257, dtype=torch.bfloat16), plain, backend="triton")
+    logits, ids, summary = usual.bfloat16(), torch.zeros(2, dtype=torch.long), torch.zeros(2, 4)
+    gpu.summarize(logits, ids, 1.0, summary)
+    gpu.differentiate(logits, ids, 1.0, summary, torch.zeros(2, 2), logits)
 
 
 def make_calls_on_one_token():

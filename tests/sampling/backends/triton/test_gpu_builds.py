@@ -15,7 +15,7 @@ import tokenway as tw
 from tests.conftest import ROOT
 from tests.sampling.devices import CAN_RUN_KERNELS, HAS_TRITON
 
-_LAUNCHED = r" {4}_(?:launch|for_rows|for_spans)\(\s*(?:kernels\.)?(\w+)"
+_LAUNCHED = r" {4}(?:launch|_for_rows|_for_spans)\(\s*(?:kernels\.)?(\w+)"
 
 needs_triton = pytest.mark.skipif(not HAS_TRITON, reason="triton is not installed")
 
@@ -30,7 +30,9 @@ def python(*arguments, interpret):
 @needs_triton
 @pytest.mark.skipif(CAN_RUN_KERNELS, reason="test_gpu_kernels.py runs in this process")
 def test_the_kernels_in_the_interpreter():
-    files = [Path(__file__).with_name(name) for name in ("test_gpu_kernels.py", "test_traffic.py")]
+    files = [
+        Path(__file__).with_name(name) for name in ("test_gpu_kernels.py", "test_token_logprobs.py", "test_traffic.py")
+    ]
     summary = python("-m", "pytest", "-q", *files, interpret=True).splitlines()[-1]
     assert " passed" in summary
 
@@ -41,7 +43,8 @@ def test_every_kernel_compiles_and_fits_in_its_registers(capability):
     kernels = json.loads(
         python("-m", "tests.sampling.backends.triton.compile_kernels", str(capability), interpret=False)
     )
-    launcher = (ROOT / "src/tokenway/sampling/backends/triton/backend.py").read_text()
+    launchers = ("backends/triton/backend.py", "token_logprobs/gpu.py")
+    launcher = "".join((ROOT / "src/tokenway/sampling" / name).read_text() for name in launchers)
     assert {kernel["name"] for kernel in kernels} == set(re.findall(_LAUNCHED, launcher)) - {"kernel"}
     for kernel in kernels:
         assert kernel["target"] == f"sm_{capability}"

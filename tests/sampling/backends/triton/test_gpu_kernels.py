@@ -33,13 +33,13 @@ SEEDS = 30 if DEVICE == "cuda" else 1  # The interpreter takes about 50 ms a row
 @pytest.fixture
 def launches(monkeypatch):
     """Each launch's kernel and grid."""
-    seen, launch = [], backend._launch
+    seen, launch = [], backend.launch
 
     def noting(kernel, beside, grid, *rest):
         seen.append((kernel.fn.__name__, grid))
         launch(kernel, beside, grid, *rest)
 
-    monkeypatch.setattr(backend, "_launch", noting)
+    monkeypatch.setattr(backend, "launch", noting)
     return seen
 
 
@@ -238,13 +238,13 @@ def test_summaries_are_trimmed_only_for_a_cut(controls, launches):
 @pytest.fixture
 def recording(monkeypatch):
     """A stand-in for a CUDA graph that holds the launches too."""
-    recording, launch = Recording(), backend._launch
+    recording, launch = Recording(), backend.launch
 
     def recorded(*arguments):
         is_recording = torch._C._len_torch_dispatch_stack() > 0
         return recording.record(launch, *arguments) if is_recording else launch(*arguments)
 
-    monkeypatch.setattr(backend, "_launch", recorded)
+    monkeypatch.setattr(backend, "launch", recorded)
     return recording
 
 

@@ -42,7 +42,7 @@ class Traffic:
 def counting():
     traffic = Traffic()
     launch, load, store = (
-        backend._launch,
+        backend.launch,
         interpreter_builder.create_masked_load,
         interpreter_builder.create_masked_store,
     )
@@ -60,7 +60,7 @@ def counting():
         return store(pointers, values, mask, *rest)
 
     with (
-        mock.patch.object(backend, "_launch", launching),
+        mock.patch.object(backend, "launch", launching),
         mock.patch.multiple(interpreter_builder, create_masked_load=loading, create_masked_store=storing),
     ):
         yield traffic

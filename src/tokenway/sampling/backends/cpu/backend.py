@@ -108,7 +108,7 @@ def run(
     words = None if bitmask is None else on_host(bitmask)
     mask = (0, 0) if words is None else (words.ctypes.data, words.shape[1])
     outputs = results if results is _NO_RESULTS else [r if isinstance(r, int) else r.ctypes.data for r in results]
-    threads = min(_THREADS, count, count * size // _LOGITS_PER_THREAD) or 1
+    threads = _threads_for(count, size)
     history = int((table["prompt_length"] + table["output_length"]).max(initial=0)) if rows.has_edits else 0
     workspaces = _workspaces(threads, size, history)
     job = workspaces[0].post_job(source.address, source.row_bytes, source.encoding, source.partials, *mask, *outputs)
@@ -122,6 +122,19 @@ def run(
         addressed = (source, rows, words, results, workspaces)
         _share(kernel, job, workspaces[:threads], (table, tokens, edits, rare_cuts, partial_rows), addressed)
     _local.workspaces = workspaces
+
+
+def run_on_rows(kernel: Callable[..., None], logits: Tensorlike, *arguments: object) -> None:
+    """Run a kernel that needs no params on whole rows. It is given a job, a state, and then `arguments`."""
+    source, threads = source_of(logits), _threads_for(*logits.shape)
+    workspaces = _workspaces(threads, source.size, 0)
+    job = workspaces[0].post_job(source.address, source.row_bytes, source.encoding, 0, 0, 0, *_NO_RESULTS)
+    _share(kernel, job, workspaces[:threads], arguments, (source, workspaces))
+    _local.workspaces = workspaces
+
+
+def _threads_for(count: int, size: int) -> int:
+    return min(_THREADS, count, count * size // _LOGITS_PER_THREAD) or 1
 
 
 def _share(

@@ -113,7 +113,7 @@ def ask_for(state: Any, block: int) -> None:
 
 
 @subroutine(forceinline=True)
-def _raw_block(state: Any, block: int) -> Any:
+def raw_block(state: Any, block: int) -> Any:
     address, place = state.logits, block
     if state.partial:
         place = slot_of(state, block)
@@ -131,7 +131,7 @@ def _raw_block(state: Any, block: int) -> Any:
 @subroutine
 def fill_block(state: Any, block: int, has_bias: bool) -> None:
     """Open a block. With `has_bias`, `state.values` holds each token's bias."""
-    values = _raw_block(state, block)
+    values = raw_block(state, block)
     # Adding zero turns -0.0 into 0.0, which must rank alike.
     values = values + load(pointer(state.values, np.float32), block) if has_bias else values + 0.0
     allowed = pointer(state.allowed, np.int64)[block]

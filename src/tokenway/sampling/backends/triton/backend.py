@@ -83,7 +83,7 @@ def score(
 def append(rows: ResidentRows, drawn: Tensor, pad_id: int) -> Tensor:
     tokens = torch.empty_like(drawn)
     state = (rows.integers, rows.new_tokens, rows.new_tokens.shape[1], rows.stop_ids, rows.stop_ids.shape[1])
-    _launch(kernels.append, drawn, (len(rows),), 1, drawn, tokens, *state, rows.counts, rows.width, pad_id)
+    launch(kernels.append, drawn, (len(rows),), 1, drawn, tokens, *state, rows.counts, rows.width, pad_id)
     return tokens
 
 
@@ -197,14 +197,14 @@ def _spans(scanned: Scanned) -> tuple[int, int]:
 
 
 def _for_rows(kernel: triton.JITFunction, scanned: Scanned, *arguments: object) -> None:
-    _launch(kernel, scanned.logits, (scanned.logits.shape[0],), _ROW_WARPS, scanned, *arguments)
+    launch(kernel, scanned.logits, (scanned.logits.shape[0],), _ROW_WARPS, scanned, *arguments)
 
 
 def _for_spans(kernel: triton.JITFunction, scanned: Scanned, *arguments: object) -> None:
-    _launch(kernel, scanned.logits, _spans(scanned), _SPAN_WARPS, scanned, *arguments)
+    launch(kernel, scanned.logits, _spans(scanned), _SPAN_WARPS, scanned, *arguments)
 
 
-def _launch(kernel: triton.JITFunction, beside: Tensor, grid: tuple[int, ...], warps: int, *arguments: object) -> None:
+def launch(kernel: triton.JITFunction, beside: Tensor, grid: tuple[int, ...], warps: int, *arguments: object) -> None:
     # Triton launches on the current device, whichever the tensors are on. Its interpreter computes with NumPy.
     with torch.cuda.device_of(beside) if beside.is_cuda else np.errstate(all="ignore"):
         # A fused multiply-add rounds once where the reference rounds twice, which would break ties among penalties.

@@ -24,8 +24,14 @@ SPAN = tl.constexpr(64)  # Blocks for each program.
 def scan(scanned: Scanned) -> None:
     """Costs one read."""
     index, blocks, ids = span_of_program()
-    values = tl.load(scanned.logits + index * scanned.row_stride + ids, ids < scanned.size, -INFINITY).to(tl.float32)
-    _sum_up(scanned, index, blocks, ids, tl.where(values < INFINITY, values, INFINITY))
+    _sum_up(scanned, index, blocks, ids, read_span(scanned.logits + index * scanned.row_stride, ids, scanned.size))
+
+
+@triton.jit
+def read_span(row: tl.tensor, ids: tl.tensor, size: tl.tensor) -> tl.tensor:
+    """As float32: -inf past the row's end, and +inf for NaN, so that a maximum finds it."""
+    values = tl.load(row + ids, ids < size, -INFINITY).to(tl.float32)
+    return tl.where(values < INFINITY, values, INFINITY)
 
 
 @triton.jit
@@ -89,8 +95,20 @@ def trim(scanned: Scanned, cuts: tl.tensor) -> None:
 @triton.jit
 def span_of_program() -> tl.tuple:
     """Its row, its blocks and their ids."""
-    blocks = tl.program_id(1) * SPAN + tl.arange(0, SPAN)
-    return row_index(), blocks, blocks[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
+    blocks, ids = ids_of_span(tl.program_id(1))
+    return row_index(), blocks, ids
+
+
+@triton.jit
+def ids_of_span(span: tl.tensor) -> tl.tuple:
+    """Its blocks and their ids."""
+    blocks = span * SPAN + tl.arange(0, SPAN)
+    return blocks, blocks[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
+
+
+@triton.jit
+def gaps_in_blocks(values: tl.tensor, tops: tl.tensor, inverse_temperature: tl.tensor) -> tl.tensor:
+    return (values - tl.where(tops > -INFINITY, tops, 0)[:, None]) * inverse_temperature
 
 
 @triton.jit
@@ -117,7 +135,7 @@ def _sum_up(scanned: Scanned, index: tl.tensor, blocks: tl.tensor, ids: tl.tenso
     tops = tl.max(values, 1)
     firsts = tl.min(tl.where(values == tops[:, None], ids, LAST_ID), 1)
     inverse_temperature = tl.load(scanned.floats + index * FLOAT_COLUMNS + INVERSE_TEMPERATURE)
-    masses = tl.sum(tl.exp((values - tl.where(tops > -INFINITY, tops, 0)[:, None]) * inverse_temperature), 1)
+    masses = tl.sum(tl.exp(gaps_in_blocks(values, tops, inverse_temperature)), 1)
     count = (scanned.size + BLOCK - 1) // BLOCK
     tl.store(scanned.block_ranks + index * count + blocks, rank_of(tops, firsts), blocks < count)
     tl.store(scanned.block_masses + index * count + blocks, masses, blocks < count)

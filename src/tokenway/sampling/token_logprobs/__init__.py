@@ -1,0 +1,1 @@
+"""Log-probabilities of given tokens, for training and evaluating. `reference` defines `cpu` and `gpu`."""
