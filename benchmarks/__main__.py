@@ -21,6 +21,7 @@ NAMES = (
     "formats",
     "sample",
     "sample_grid",
+    "logprobs",
     "device_cost",
     "gpu",
     "generate",
