@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from tokenway.integrations.trainers.mixin import TrainerMixin as TrainerMixin
     from tokenway.integrations.transformers.custom_generate import custom_generate as custom_generate
     from tokenway.jobs.convert.convert import convert as convert
+    from tokenway.jobs.curate.decontaminate import decontaminate as decontaminate
+    from tokenway.jobs.curate.dedup import dedup as dedup
     from tokenway.jobs.export.export import export as export
     from tokenway.jobs.export.score import score as score
     from tokenway.jobs.generate.generate import Generation as Generation
@@ -65,6 +67,8 @@ _MODULES = {
     "concat": "views.concat",
     "convert": "jobs.convert.convert",
     "custom_generate": "integrations.transformers.custom_generate",
+    "decontaminate": "jobs.curate.decontaminate",
+    "dedup": "jobs.curate.dedup",
     "encode_chat": "text.chat.chat",
     "encode_prompts": "jobs.generate.prompts",
     "export": "jobs.export.export",

@@ -1,4 +1,5 @@
 import json
+import pickle
 
 import numpy as np
 import pytest
@@ -95,3 +96,15 @@ def test_the_answers_of_a_chat_whose_history_is_rewritten_stay_together(smollm, 
     chats = [{"id": number, "messages": turns} for number in range(100)]
     parts = tw.split(tw.prepare(chats, tmp_path / "store", smollm, chat_template=template, keep=["id"]))
     assert [len(part) for part in parts] == [360, 40] and are_apart(records_in(parts))
+
+
+def test_a_mask_counts_what_it_leaves_out():
+    rows = numbered(5)
+    kept = pickle.loads(pickle.dumps(tw.subset(rows, np.array([True, False, True, True, False]))))
+    assert (kept.indices.tolist(), kept.left_out.tolist(), kept.losses) == ([0, 2, 3], [1, 4], (2, 0, 9))
+    assert kept.fingerprint == tw.subset(rows, [0, 2, 3]).fingerprint
+    assert tw.Loader(tw.subset(kept, [False, True, True])).losses == (3, 0, 11)
+    with pytest.raises(tw.DataError, match="2 values for 5 rows"):
+        tw.subset(rows, [True, False])
+    with pytest.raises(tw.DataError, match="Leave out seed"):
+        tw.subset(rows, [True] * 5, seed=1)

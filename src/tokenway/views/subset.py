@@ -75,8 +75,11 @@ class Masked(Subset):
 
 
 def masked(source: View, is_kept: Array) -> Masked:
-    left_out = np.flatnonzero(~is_kept)
-    return Masked(source, np.flatnonzero(is_kept), Losses(len(left_out), 0, int(source.sizes(left_out).sum())))
+    return Masked(source, np.flatnonzero(is_kept), losses_without(source, np.flatnonzero(~is_kept)))
+
+
+def losses_without(source: View, rows: Array) -> Losses:
+    return Losses(len(rows), 0, int(source.sizes(rows).sum()))
 
 
 def _check_inside(chosen: Array, size: int) -> None:

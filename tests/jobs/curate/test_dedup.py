@@ -1,0 +1,64 @@
+import pickle
+
+import numpy as np
+import pytest
+
+import tokenway as tw
+from tests.made_up import Foreign, counting, made_up, numbered, schema_for
+from tests.stores import write_store
+from tokenway.jobs.curate import dedup, scanning
+from tokenway.rows.kinds import KINDS
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_first_of_equal_rows_is_kept(kind, tmp_path, monkeypatch):
+    monkeypatch.setattr(scanning, "TOKENS_AT_ONCE", 100)
+    rows, picks = made_up(kind, 12), np.random.default_rng(0).integers(12, size=40)
+    store = write_store(tmp_path / "store", [rows[pick] for pick in picks], schema_for(kind), 20)
+    kept = tw.dedup(store)
+    assert kept.indices.tolist() == sorted(np.unique(picks, return_index=True)[1])
+    lost = sum(store.lengths(sequence.ids)[kept.left_out].sum() for sequence in KINDS[kind].sequences)
+    assert kept.losses == (40 - len(kept), 0, lost)
+
+
+def test_a_collision_drops_no_row_and_hides_no_repeat(monkeypatch):
+    monkeypatch.setattr(dedup, "hashes_of", lambda fields: np.zeros(len(fields[0].lengths), np.uint64))
+    rows = [{"input_ids": ids} for ids in ([1, 2], [1, 3], [1, 2, 3], [1, 3], [1], [1, 2], [1, 2, 3])]
+    assert tw.dedup(rows).indices.tolist() == [0, 1, 2, 4]
+
+
+def test_every_sequence_and_its_borders_count():
+    row = {"query_input_ids": [1], "positive_input_ids": [2, 3], "negative_input_ids": [4, 5], "negative_lengths": [2]}
+    moved = row | {"query_input_ids": [1, 2], "positive_input_ids": [3]}
+    rows = [row, moved, row | {"negative_lengths": [1, 1]}, row | {"negative_input_ids": [4, 6]}, row]
+    assert tw.dedup(rows).left_out.tolist() == [4]
+
+
+def test_ids_are_compared_across_dtypes(monkeypatch):
+    monkeypatch.setattr(scanning, "TOKENS_AT_ONCE", 60)
+    joined = tw.concat([Foreign(numbered(9), "uint16"), Foreign(numbered(12), "int32")])
+    assert tw.dedup(joined).left_out.tolist() == list(range(9, 18))
+
+
+def test_reading_is_bounded(monkeypatch):
+    monkeypatch.setattr(scanning, "TOKENS_AT_ONCE", 1000)
+    store, asked = Foreign(counting([100] * 50) * 4, "uint16"), []
+    locate = store.locate
+    store.locate = lambda rows: asked.append(rows) or locate(rows)
+    assert len(tw.dedup(store)) == 50
+    assert all(len(rows) <= 11 and (np.diff(rows) > 0).all() for rows in asked)
+
+
+def test_a_state_belongs_to_the_rows_that_were_kept():
+    rows = numbered(6) * 2
+    state = tw.Loader(tw.dedup(rows)).state_dict()
+    tw.Loader(pickle.loads(pickle.dumps(tw.dedup(rows)))).load_state_dict(state)
+    with pytest.raises(tw.DataError):
+        tw.Loader(tw.subset(rows, [False] * 6 + [True] * 6)).load_state_dict(state)
+
+
+def test_packs_and_mixes_are_refused_and_no_rows_are_not():
+    for view, word in ((tw.pack(numbered(9), 8), "packs"), (tw.mix([numbered(9)]), "a mix")):
+        with pytest.raises(tw.DataError, match=f"dedup can't take {word}"):
+            tw.dedup(view)
+    assert len(tw.dedup(tw.subset(numbered(3), []))) == 0
