@@ -6,6 +6,7 @@ import pickle
 import numpy as np
 import pytest
 import torch
+import transformers as hf
 
 import tokenway as tw
 from tokenway import processors
@@ -93,3 +94,62 @@ def test_a_filter_value_does_not_revive_an_invalid_row(bad):
 def test_tied_best_logits_at_a_tiny_temperature(controls):
     logits, params = np.full((1, 4), 20, np.float32), tw.SamplingParams(temperature=1e-6, **controls)
     assert np.array_equal(*(tw.process_logits(logits, params, backend=name) for name in ("numba", "reference")))
+
+
+@pytest.mark.parametrize("off", [-1, np.int64(-1), None])
+def test_other_libraries_ways_to_switch_top_k_off(off):
+    assert tw.SamplingParams(top_k=off) == tw.SamplingParams() == tw.SamplingParams(top_k=3).replace(top_k=off)
+    assert np.isfinite(processors.TopK([off, 1])(None, LOGITS)).sum(axis=1).tolist() == [4, 1]
+
+
+class OnlyDLPack:
+    def __init__(self, array):
+        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_arrays_that_offer_only_dlpack(dtype):
+    logits, params = torch.tensor(LOGITS, dtype=dtype), GREEDY.replace(repetition_penalty=9)
+    ids, bitmask, seeds = (OnlyDLPack(np.array(one, np.int32)) for one in ([[3], [0]], [[15], [13]], [1, 2]))
+    assert tw.sample(OnlyDLPack(logits), params, seeds, prompt_ids=ids, bitmask=bitmask).tolist() == [2, 2]
+    assert tw.Sampler(params, ids).step(OnlyDLPack(logits)).tolist() == [2, 1]
+    assert processors.TopK(1)(ids, OnlyDLPack(logits)).argmax(1).tolist() == [3, 0]
+    draft = OnlyDLPack(np.array([[3]]))
+    assert tw.verify_draft(OnlyDLPack(logits[None]), draft, GREEDY).tolist() == [[3, 0]]
+
+
+def gradient_of(function):
+    logits = torch.tensor([[0.5, 1, 2, -3], [3, 2, -1, 0]], requires_grad=True)
+    values = function(logits)
+    weights = torch.arange(values.numel()).reshape(values.shape) + 1
+    return values.detach(), *torch.autograd.grad((values * weights)[values.isfinite()].sum(), logits)
+
+
+IDS = torch.tensor([[2], [2]])
+SCALING = hf.LogitsProcessorList([hf.RepetitionPenaltyLogitsProcessor(1.5), hf.TemperatureLogitsWarper(0.5)])
+CUTTING = hf.LogitsProcessorList([*SCALING, hf.TopKLogitsWarper(3)])
+PARAMS = tw.SamplingParams(repetition_penalty=1.5, temperature=0.5, top_k=3)
+SCORED = {"logprobs": 2, "logprobs_mode": "processed"}
+
+
+@pytest.mark.parametrize(
+    ("ours", "plain"),
+    [
+        (lambda x: processors.LogSoftmax()(None, x), lambda x: x.log_softmax(1)),
+        (lambda x: processors.Temperature(0.5)(None, x), lambda x: x / 0.5),
+        (lambda x: processors.MinLength(1, [0])(IDS, x), lambda x: x * 1),
+        (lambda x: processors.RepetitionPenalty(1.5)(IDS, x), lambda x: SCALING[0](IDS, x)),
+        (lambda x: processors.TopK(3)(IDS, x), lambda x: CUTTING[2](IDS, x)),
+        (lambda x: tw.process_logits(x, PARAMS, IDS), lambda x: CUTTING(IDS, x)),
+        (lambda x: tw.sample(x, GREEDY, logprobs=0).logprobs, lambda x: x.log_softmax(1).amax(1)),
+        *(
+            (
+                lambda x, name=name: tw.Sampler(PARAMS, IDS, backend=name).step(x, **SCORED).top_logprobs,
+                lambda x: CUTTING(IDS, x).log_softmax(1).topk(2).values,
+            )
+            for name in ("numba", "reference")
+        ),
+    ],
+)
+def test_logits_keep_their_gradient(ours, plain):
+    torch.testing.assert_close(gradient_of(ours), gradient_of(plain))

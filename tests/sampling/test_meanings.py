@@ -141,7 +141,7 @@ def test_results_are_of_the_same_kind_and_inputs_are_unchanged(backend):
     [
         (lambda: tw.SamplingParams(top_p=0), "top_p is 0. Give a number above 0"),
         (lambda: tw.SamplingParams(temperature=math.nan), "temperature is nan"),
-        (lambda: tw.SamplingParams(top_k=-1), "top_k is -1"),
+        (lambda: tw.SamplingParams(top_k=-2), "top_k is -2"),
         (lambda: tw.SamplingParams(top_k=2.5), "top_k is 2.5"),
         (lambda: tw.SamplingParams(topk=5), "Did you mean 'top_k'?"),
         (lambda: tw.SamplingParams(allowed_token_ids=[]), "is empty"),

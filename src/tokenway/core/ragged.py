@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from tokenway.core.errors import DataError, brief
+from tokenway.core.errors import DataError, brief, import_extra
 
 Array = NDArray[Any]
+T = TypeVar("T")
 
 
 class Ragged:
@@ -41,6 +42,7 @@ class Ragged:
         """From a caller's rows of whole numbers (lists, arrays or tensors), checked, as int64."""
         if isinstance(rows, Ragged):
             return cls(rows.values.astype(np.int64), rows.offsets)
+        rows = from_dlpack(rows)
         if getattr(rows, "ndim", 0) == 2:
             grid = on_host(rows)
             values = _whole_numbers(grid.reshape(-1), name, 0).astype(np.int64)
@@ -132,6 +134,9 @@ class Ragged:
 
 def on_host(value: object) -> Array:
     """A list, an array or a tensor on any device, as an array. NumPy has no bfloat16, so that becomes float32."""
+    if type(value) is np.ndarray:
+        return value
+    value = from_dlpack(value)
     if hasattr(value, "detach"):
         tensor = value.detach().cpu()
         return (tensor.float() if tensor.is_floating_point() and tensor.itemsize < 4 else tensor).numpy()
@@ -139,6 +144,16 @@ def on_host(value: object) -> Array:
         return np.asarray(value)
     except ValueError:
         raise DataError(f"{brief(value)} has rows of different lengths", "Pad them to one length.") from None
+
+
+def from_dlpack(value: T) -> T:
+    """What offers only DLPack as an array or, if NumPy can't hold it, as a tensor; all else as it is."""
+    if not hasattr(value, "__dlpack__") or hasattr(value, "__array__"):
+        return value
+    try:
+        return cast(T, np.from_dlpack(value))
+    except (BufferError, RuntimeError):
+        return import_extra("torch", "torch", "An array in bfloat16 or on a device").from_dlpack(value)
 
 
 def _whole_numbers(row: object, name: str, index: int) -> Array:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, TypeAlias, TypeGuard, TypeVar
 import numpy as np
 
 from tokenway.core.errors import DataError, brief
-from tokenway.core.ragged import Array, Ragged, on_host
+from tokenway.core.ragged import Array, Ragged, from_dlpack, on_host
 
 if TYPE_CHECKING:
     import torch
@@ -105,6 +105,8 @@ def checked_logits(given: object) -> Tensorlike:
         logits = given
     elif is_tensor(given):
         logits = given.detach() if given.requires_grad else given
+    elif (viewed := from_dlpack(given)) is not given:
+        return checked_logits(viewed)
     else:
         try:
             logits = np.asarray(given, np.float32)
@@ -114,6 +116,12 @@ def checked_logits(given: object) -> Tensorlike:
         remedy = f"Give [B, V], with V from 1 to {MAX_VOCABULARY:,}: logits[:, -1] of a model's output, or row[None]."
         raise DataError(f"logits has shape {tuple(logits.shape)}", remedy)
     return cast(logits, "float32") if encoding(logits) == _OTHER else logits
+
+
+def float32_logits(given: object) -> Tensorlike:
+    """`checked_logits` for array code, which keeps their gradient."""
+    logits = checked_logits(given)
+    return cast(given if is_tensor(given) else logits, "float32")
 
 
 def checked_bitmask(bitmask: object, rows: int, size: int) -> Tensorlike:

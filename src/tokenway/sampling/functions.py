@@ -9,6 +9,7 @@ from tokenway.core.errors import strict_options
 from tokenway.sampling.arrays import Integers, SameKind, Seed, Tensorlike, TokenRows, checked_bitmask, checked_logits
 from tokenway.sampling.backends.choice import BackendName, backend_for, check_shard
 from tokenway.sampling.backends.sharded.shard import VocabShard
+from tokenway.sampling.gradients import processed_with_gradient, wants_gradient
 from tokenway.sampling.logprobs import LogprobsMode, Sampled, with_logprobs
 from tokenway.sampling.params import RowParams
 from tokenway.sampling.rows import Rows, check_id
@@ -82,12 +83,12 @@ def sample(
     """
     if shard is not None:
         check_shard(shard, backend, logprobs)
-    logits = checked_logits(logits)
+    given, logits = logits, checked_logits(logits)
     rows = Rows.of_call(len(logits), params, seed, step, prompt_ids, output_ids)
     bitmask = _checked_against(logits.shape[1] if shard is None else shard.checked_size(logits), rows, bitmask)
     chosen = backend_for(logits, rows, backend, "draw" if logprobs is None else "score", shard)
     tokens = chosen.draw(logits, rows, bitmask)
-    return tokens if logprobs is None else with_logprobs(chosen, logits, rows, bitmask, tokens, logprobs, logprobs_mode)
+    return tokens if logprobs is None else with_logprobs(chosen, given, rows, bitmask, tokens, logprobs, logprobs_mode)
 
 
 @strict_options
@@ -105,12 +106,15 @@ def process_logits(
     """New float32 `[B, V]` logits whose softmax is what `sample` draws from: scaled, and -inf where removed.
 
     A greedy row keeps only its best token, unscaled. A row for which `sample` gives -1 is all -inf. Arguments are as
-    in `sample`; only XTC uses `seed` and `step`.
+    in `sample`; only XTC uses `seed` and `step`. A gradient flows to the logits of the tokens that are kept.
     """
     checked = checked_logits(logits)
     rows = Rows.of_call(len(checked), params, seed, step, prompt_ids, output_ids)
     bitmask = _checked_against(checked.shape[1], rows, bitmask)
-    return typing.cast(SameKind, backend_for(checked, rows, backend, "process").process(checked, rows, bitmask))
+    processed = backend_for(checked, rows, backend, "process").process(checked, rows, bitmask)
+    if wants_gradient(logits):
+        processed = processed_with_gradient(processed, logits, rows)
+    return typing.cast(SameKind, processed)
 
 
 def _checked_against(size: int, rows: Rows, bitmask: Tensorlike | None) -> Tensorlike | None:

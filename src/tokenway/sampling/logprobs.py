@@ -5,9 +5,11 @@ from __future__ import annotations
 from typing import Generic, Literal, NamedTuple, TypeVar, get_args
 
 from tokenway.core.errors import check_choice, check_int
-from tokenway.sampling.arrays import Tensorlike
+from tokenway.sampling.arrays import Tensorlike, beside, checked_logits, namespace
 from tokenway.sampling.backends.choice import Backend
+from tokenway.sampling.backends.reference import backend as reference
 from tokenway.sampling.backends.row_arrays import RowArrays
+from tokenway.sampling.gradients import processed_with_gradient, wants_gradient, with_gradient_of
 from tokenway.sampling.rows import Rows
 
 LogprobsMode = Literal["raw", "processed"]
@@ -40,8 +42,17 @@ def with_logprobs(
     top_n: int,
     mode: LogprobsMode,
 ) -> Sampled[Tensorlike]:
+    """`logits` are as the caller gave them: if they have a gradient, so do the log-probabilities."""
     check_choice("logprobs_mode", mode, _MODES)
+    given, logits = logits, checked_logits(logits)
     top_n = check_int("logprobs", top_n, 0, logits.shape[1])
     if mode == "raw":
         rows, bitmask = Rows.unchanged(len(logits)) if isinstance(rows, Rows) else rows.unchanged, None
-    return Sampled(tokens, *backend.score(logits, rows, bitmask, tokens, top_n))
+    chosen, top_ids, top = backend.score(logits, rows, bitmask, tokens, top_n)
+    if wants_gradient(given):
+        processed = processed_with_gradient(reference.process(logits, rows, bitmask), given, rows)
+        xp, everything = namespace(given), processed.log_softmax(1)
+        ids = xp.column_stack([beside(given, tokens), top_ids]).clamp(min=0)
+        picked = with_gradient_of(everything.gather(1, ids), xp.column_stack([chosen, top]))
+        chosen, top = picked[:, 0], picked[:, 1:]
+    return Sampled(tokens, chosen, top_ids, top)

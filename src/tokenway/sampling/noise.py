@@ -13,7 +13,7 @@ import os
 import numpy as np
 
 from tokenway.core.errors import DataError, brief
-from tokenway.core.ragged import Array
+from tokenway.core.ragged import Array, on_host
 from tokenway.sampling.arrays import Seed
 
 BLOCK = 64
@@ -38,6 +38,8 @@ def row_seeds(seed: Seed, rows: int, first_row: int = 0) -> Array | int:
         seed = int.from_bytes(os.urandom(8))
     elif hasattr(seed, "tolist"):
         seed = seed.tolist()
+    elif hasattr(seed, "__dlpack__"):
+        seed = on_host(seed).tolist()
     if isinstance(seed, int):
         if first_row + rows == 1:  # Three array operations would be a tenth of a one-row call.
             return _signed(seed)

@@ -49,7 +49,7 @@ class Controls(TypedDict, total=False):
     """The fields of `SamplingParams`, as keywords."""
 
     temperature: float
-    top_k: int
+    top_k: int | None
     top_p: float
     min_p: float
     repetition_penalty: float
@@ -81,10 +81,12 @@ class SamplingParams:
 
     They apply in this order: allowed ids, grammar mask and bias; minimum lengths and bans; repetition, frequency,
     presence and DRY; temperature; top-k; top-p; min-p; top-n-sigma; typical; epsilon; eta; XTC; the draw.
+
+    A `top_k` of -1 or None is off too, as in other libraries, and becomes 0.
     """
 
     temperature: float = 1.0
-    top_k: int = 0
+    top_k: int | None = 0
     top_p: float = 1.0
     min_p: float = 0.0
     repetition_penalty: float = 1.0
@@ -153,6 +155,8 @@ def per_row(params: RowParams, rows: int) -> list[SamplingParams]:
 
 
 def _checked(name: str, value: object) -> object:
+    if value is None or (name == "top_k" and isinstance(value, numbers.Integral) and value == -1):
+        return _DEFAULTS[name]
     if name in _RANGES:
         low, high, hint = _RANGES[name]
         is_open = name in _ABOVE_ZERO

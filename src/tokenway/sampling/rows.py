@@ -158,10 +158,15 @@ def check_id(largest_id: int, size: int) -> None:
 
 def checked_lengths(ids: TokenRows, name: str, count: int | None = None) -> Sequence[int]:
     shape: tuple[int, ...] = getattr(ids, "shape", ())
+    lengths: Sequence[int]
     try:
         lengths = [shape[1]] * shape[0] if len(shape) == 2 else [len(row) for row in ids]
     except TypeError:
-        raise DataError(f"{name} is {brief(ids)}", "Give one sequence of ids for each row, such as [[1, 2]].") from None
+        try:  # DLPack tells no length.
+            lengths = Ragged.from_ids(ids, name).lengths.tolist()
+        except DataError:
+            remedy = "Give one sequence of ids for each row, such as [[1, 2]]."
+            raise DataError(f"{name} is {brief(ids)}", remedy) from None
     if count is not None and len(lengths) != count:
         raise DataError(f"{name} has {len(lengths)} rows, and there are {count}", "Give one sequence for each row.")
     return lengths

@@ -9,7 +9,7 @@ from typing import TypedDict, overload
 import numpy as np
 
 from tokenway.core.errors import DataError, brief, check_int, strict_options
-from tokenway.core.ragged import Array, on_host
+from tokenway.core.ragged import Array, from_dlpack, on_host
 from tokenway.rows.batch import without_padding
 from tokenway.sampling.arrays import (
     Integers,
@@ -134,20 +134,21 @@ class Sampler:
         """
         if rows is not None:
             return self._step_some(self._indices(rows), logits, bitmask, logprobs, logprobs_mode)
+        given = logits
         logits, bitmask = self._checked(logits, bitmask, logprobs, len(self))
         need: Need = "draw" if logprobs is None else "score"
         if self._resident is not None and self._resident.is_reserved and self._resident.is_beside(logits):
             need = "capture"
         backend = backend_for(logits, self._rows, self._backend, need, self._shard)
         if backend.IS_ON_DEVICE:
-            return self._step_on_device(backend, logits, bitmask, logprobs, logprobs_mode)
+            return self._step_on_device(backend, logits, bitmask, logprobs, logprobs_mode, given)
         if self._resident is not None:
             self._leave_device()
         drawn = backend.choose(logits, self._rows, bitmask)
         if logprobs is None:
             return backend.deliver(logits, self._append(drawn))
         drawn[self.finished] = -1
-        scored = with_logprobs(backend, logits, self._rows, bitmask, drawn, logprobs, logprobs_mode)
+        scored = with_logprobs(backend, given, self._rows, bitmask, drawn, logprobs, logprobs_mode)
         return scored._replace(tokens=backend.deliver(logits, self._append(drawn)))
 
     @strict_options
@@ -178,7 +179,7 @@ class Sampler:
         self._place(logits, steps)
         try:
             # Compiles the kernels; its tokens are dropped with these rows.
-            self._step_on_device(backend, logits, bitmask, logprobs, logprobs_mode)
+            self._step_on_device(backend, logits, bitmask, logprobs, logprobs_mode, logits)
         finally:
             self._resident = None
         _ = self._place(logits, steps).unchanged
@@ -195,6 +196,7 @@ class Sampler:
         if self._shard is not None:
             raise DataError("a shard can't verify a draft", "Gather the logits, and use a sampler without the shard.")
         self._leave_device()
+        logits = from_dlpack(logits)
         if getattr(logits, "ndim", 0) == 3 and logits.shape[2] != self._size:
             self._fit(logits.shape[2])
         rows = self._rows
@@ -288,6 +290,7 @@ class Sampler:
         """The rows are on the host for this, whatever the backend."""
         if len(set(indices)) != len(indices):
             raise DataError(f"rows is {brief(indices)}", "Name each row once. To fork one, use keep.")
+        given = logits
         logits, bitmask = self._checked(logits, bitmask, logprobs, len(indices))
         self._leave_device()
         some = self._rows.take(indices)
@@ -295,15 +298,21 @@ class Sampler:
         drawn = np.where(some.table["is_finished"], -1, on_host(backend.draw(logits, some, bitmask)))
         scored = None
         if logprobs is not None:
-            scored = with_logprobs(backend, logits, some, bitmask, like(logits, drawn), logprobs, mode)
+            scored = with_logprobs(backend, given, some, bitmask, like(logits, drawn), logprobs, mode)
         self._rows.table["counted"][indices] = some.table["counted"]
         tokens = np.full(len(self), -1)
         tokens[indices] = drawn
-        given = like(logits, self._append(tokens)[indices])
-        return given if scored is None else scored._replace(tokens=given)
+        stepped = like(logits, self._append(tokens)[indices])
+        return stepped if scored is None else scored._replace(tokens=stepped)
 
     def _step_on_device(
-        self, backend: Backend, logits: Tensorlike, bitmask: Tensorlike | None, logprobs: int | None, mode: LogprobsMode
+        self,
+        backend: Backend,
+        logits: Tensorlike,
+        bitmask: Tensorlike | None,
+        logprobs: int | None,
+        mode: LogprobsMode,
+        given: Tensorlike,
     ) -> Tensorlike | Sampled[Tensorlike]:
         rows = self._resident
         if rows is None or rows.repeats is not None or not rows.is_beside(logits):
@@ -314,7 +323,7 @@ class Sampler:
             return backend.append(rows, drawn, self._pad_id)
         is_idle = (rows.column("is_finished") != 0) | (rows.column("added") >= rows.new_tokens.shape[1])
         drawn = namespace(drawn).where(is_idle[:, 0], -1, drawn)
-        scored = with_logprobs(backend, logits, rows, bitmask, drawn, logprobs, mode)
+        scored = with_logprobs(backend, given, rows, bitmask, drawn, logprobs, mode)
         return scored._replace(tokens=backend.append(rows, drawn, self._pad_id))
 
     def _place(self, logits: Tensorlike, reserved_room: int | None) -> ResidentRows:

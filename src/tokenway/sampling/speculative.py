@@ -8,7 +8,7 @@ from typing import TypedDict
 import numpy as np
 
 from tokenway.core.errors import DataError, brief, strict_options
-from tokenway.core.ragged import Array, Ragged, on_host
+from tokenway.core.ragged import Array, Ragged, from_dlpack, on_host
 from tokenway.core.rng import derive_key
 from tokenway.sampling.arrays import (
     Integers,
@@ -18,6 +18,7 @@ from tokenway.sampling.arrays import (
     TokenRows,
     beside,
     cast,
+    checked_logits,
     is_tensor,
     like,
     namespace,
@@ -69,6 +70,7 @@ def verify_draft(
         bitmask: `[B, n + 1, ceil(V / 32)]`.
         params, seed, step, prompt_ids, output_ids, backend: as in `sample`, for the first position.
     """
+    logits, draft_probs, bitmask = from_dlpack(logits), from_dlpack(draft_probs), from_dlpack(bitmask)
     draft = _checked_draft(logits, draft_ids, draft_probs, bitmask)
     count, width, size = logits.shape
     params = per_row(params, count)
@@ -87,7 +89,7 @@ def verify_draft(
         bitmask=None if bitmask is None else bitmask.reshape(count * width, -1),
         backend=backend,
     )
-    flat, drafted = logits.reshape(count * width, size), np.column_stack([draft, np.full(count, -1)])
+    flat, drafted = checked_logits(logits.reshape(count * width, size)), np.column_stack([draft, np.full(count, -1)])
     if draft_probs is None:
         tokens = on_host(sample(flat, **positions)).reshape(count, width)
         goes_on = (tokens == drafted) & (drafted >= 0)

@@ -82,6 +82,52 @@ def test_a_bad_prompt_is_named(smollm, prompts, options, message):
         tw.encode_prompts(prompts, smollm, **options)
 
 
+@pytest.mark.parametrize(("name", "template"), [("llama", "llama3"), ("qwen", "qwen3"), ("qwen", "qwen2_5")])
+def test_a_templates_output_is_refused_unless_it_is_called_rendered(name, template):
+    tok = tokenizer(name, template)
+    text = tok.decode(tw.encode_prompts(chat("hi"), tok)["input_ids"][0])
+    for prompt, options in [(text, {}), (text, {"chat": True}), (f"Read this. {text}", {})]:
+        with pytest.raises(tw.DataError, match=r"prompt 1: .*rendered=True"):
+            tw.encode_prompts(["Fine.", prompt], tok, **options)
+    with pytest.raises(tw.DataError, match="both chat and rendered"):
+        tw.encode_prompts(text, tok, chat=True, rendered=True)
+    question = f"What does {tok.decode([tok.eos_id])} mean?"
+    assert tok.eos_id not in rows_of(tw.encode_prompts(question, tok))[0]
+    quoted = f"Explain: {text}"
+    assert rows_of(tw.encode_prompts(quoted, tok, chat=True)) == rows_of(tw.encode_prompts(chat(quoted), tok))
+
+
+@pytest.mark.parametrize(("name", "template"), [("llama", "llama3"), ("qwen", "qwen3"), ("qwen", "qwen2_5")])
+def test_an_answer_at_the_end_is_continued(name, template):
+    tok, messages = tokenizer(name, template), chat("hi", "Hello.", "Name a city.", "The city of")
+    expected = in_transformers(tok).apply_chat_template(messages, continue_final_message=True)["input_ids"]
+    assert rows_of(tw.encode_prompts(messages, tok)) == [expected]
+
+
+def test_an_answer_that_cannot_be_continued_is_refused():
+    tok = tokenizer("qwen", "qwen3")
+    call = {"role": "assistant", "content": "", "tool_calls": [{"name": "find", "arguments": {}}]}
+    for messages, cause in [([*chat("hi"), call], "ends in a tool call"), (chat("hi", "<think>So"), "leave open")]:
+        with pytest.raises(tw.DataError, match=cause):
+            tw.encode_prompts(messages, tok)
+
+
+def test_a_prompts_store_and_its_rows(smollm, gpt2, tmp_path):
+    questions = ["Why?", "Why not, then?"]
+    records = [{"question": question, "answer": "So.", "id": 1} for question in questions]
+    store = tw.prepare(records, tmp_path / "prompts", smollm, task="prompts", keep="id")
+    expected = rows_of(tw.encode_prompts(questions, smollm, chat=True))
+    for prompts in (store, list(store), tw.subset(store, [0, 1])):
+        assert rows_of(tw.encode_prompts(prompts, smollm)) == expected
+    assert rows_of(tw.encode_prompts(store[1], smollm)) == expected[1:]
+    assert rows_of(tw.encode_prompts({"input_ids": [2, 5], "attention_mask": [0, 1]}, smollm)) == [[5]]
+    for prompts in (store, tw.subset(store, [0])):
+        with pytest.raises(tw.DataError, match="not those of the tokenizer"):
+            tw.encode_prompts(prompts, gpt2)
+    with pytest.raises(tw.DataError, match="prompt 0: it is a training row"):
+        tw.encode_prompts(tw.prepare(records, tmp_path / "chats", smollm), smollm)
+
+
 RANK = """
 import sys, torch.distributed as dist, tokenway as tw
 rank, rendezvous, name = int(sys.argv[1]), *sys.argv[2:]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Literal, TypeAlias, TypedDict, Unpack, cast, overload
 
 import numpy as np
@@ -19,9 +20,11 @@ from tokenway.core.errors import (
     import_extra,
     strict_options,
 )
-from tokenway.core.ragged import Array, Ragged
+from tokenway.core.ragged import Array, Ragged, from_dlpack, on_host
 from tokenway.rows.batch import Batch, positions_of, without_padding
+from tokenway.store.identity import vocabulary_digest
 from tokenway.text.chat.chat import ChatSplitter
+from tokenway.text.chat.traits import say
 from tokenway.text.tokenizer.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -31,8 +34,8 @@ if TYPE_CHECKING:
     from tokenway.text.chat.messages import Messages, Tools
     from tokenway.text.tokenizer.tokenizer import TokenizerSource
 
-Prompt: TypeAlias = "str | Messages | Sequence[int] | Array | torch.Tensor"
-Prompts: TypeAlias = "Prompt | Iterable[Prompt] | Mapping[str, object]"
+Prompt: TypeAlias = "str | Messages | Sequence[int] | Array | torch.Tensor | Mapping[str, object]"
+Prompts: TypeAlias = "Prompt | Iterable[Prompt]"
 Side = Literal["left", "right"]
 
 
@@ -96,13 +99,13 @@ def encode_prompts(
     """int64 `[B, L]` `input_ids`, `attention_mask` and `position_ids`, with each prompt's length in `.lengths`.
 
     Args:
-        prompts: a string, a conversation or a sequence of ids (a list, array or tensor); a list of those; or a
-            padded batch with its mask. A conversation goes through the chat template,
-            and ends in the header of the assistant's turn.
+        prompts: a string, a conversation or a sequence of ids (a list, array, tensor or row of a prompts store); a
+            list of those, or such a store; or a padded batch with its mask. A conversation goes through the chat
+            template, and ends in the header of the assistant's turn, or inside its last message if that is an answer.
         chat: treat each string as a user's message.
         tools, template_options: for the chat template.
         rendered: the strings come from a template, so the special tokens spelt in them are those tokens, and no more
-            are added.
+            are added. Without it, such a string is refused.
         add_special_tokens: give each plain string what the tokenizer puts around a text.
         add_bos: start each prompt with BOS, unless it does already.
         max_new_tokens: add this many columns of padding on the right, for the tokens to come.
@@ -144,11 +147,11 @@ def prompt_rows(
     add_bos: bool = False,
 ) -> list[Array]:
     """Each prompt's ids, with no padding and never empty. The arguments are as in `encode_prompts`."""
-    listed = _listed(without_padding(prompts), tokenizer.pad_id)
-    if chat:
-        listed = [[{"role": "user", "content": one}] if isinstance(one, str) else one for one in listed]
+    check_one_form(chat, rendered)
+    check_same_vocabulary(prompts, tokenizer)
+    listed = _listed(prompts, tokenizer.pad_id)
     options = check_mapping("template_options", template_options)
-    rows = _encode(listed, tokenizer, tools, options, rendered, add_special_tokens)
+    rows = _encode(listed, tokenizer, tools, options, chat=chat, rendered=rendered, wraps=add_special_tokens)
     rows = _with_bos(rows, tokenizer) if add_bos else rows
     for index, row in enumerate(rows):
         if not len(row):
@@ -156,7 +159,68 @@ def prompt_rows(
     return rows
 
 
+def check_one_form(chat: bool | None, rendered: bool) -> None:
+    if chat and rendered:
+        raise DataError("both chat and rendered are given", "Give one: a rendered string has its template already.")
+
+
+def check_same_vocabulary(prompts: object, tokenizer: Tokenizer) -> None:
+    """For a store, or a view of stores. Another tokenizer's ids would be in range, and mean other text."""
+    for store in getattr(prompts, "stores", None) or [prompts]:
+        theirs = getattr(store, "vocabulary_digest", None)
+        if theirs and theirs != vocabulary_digest(tokenizer.files, Path(tokenizer.name)):
+            cause = f"its ids are not those of the tokenizer {tokenizer.name}"
+            raise DataError(cause, "Prepare the prompts again with the model's tokenizer.", brief(store, 200))
+
+
+def check_not_rendered(text: str, tokenizer: Tokenizer, *, chat: bool) -> None:
+    """A special token's spelling stays text, which makes nonsense of a template's output.
+
+    That starts with a special token, or holds the header of an answer. A user's message may quote either, so under
+    `chat` it takes both.
+    """
+    spelling = tokenizer.exact.spelling
+    if not spelling.search(text):
+        return
+    first = spelling.match(text.lstrip())
+    first_id = first and tokenizer.exact.special_ids[first[0]]
+    starts_so = bool(first) and (first_id != tokenizer.unknown_id or first_id == tokenizer.eos_id)
+    header = ""
+    if "default" in tokenizer.definition.templates:
+        traits = ChatSplitter.kept(tokenizer, {}).traits
+        header = (traits.after_marker([say("user", traits.marker)], prompt=True) or "").partition("<think>")[0].strip()
+    has_header = header != "" and header in text
+    if (starts_so and has_header) if chat else (starts_so or has_header):
+        remedy = (
+            "Give rendered=True (--rendered) to make them tokens; to keep them as text, give a list of messages or ids."
+        )
+        raise DataError(f"it spells special tokens as a template's output does: {brief(text)}", remedy)
+
+
+def ids_of(prompt: object, tokenizer: Tokenizer) -> Array:
+    """From ready-made ids, or from a row that has them."""
+    if isinstance(prompt, Mapping) and "input_ids" in prompt:
+        if prompt.get("labels") is not None:
+            remedy = "Give prompts alone, as prepare makes them with task='prompts' (--task prompts)."
+            raise DataError("it is a training row, with its answer and labels", remedy)
+        batch = {name: [prompt[name]] for name in ("input_ids", "attention_mask") if prompt.get(name) is not None}
+        prompt = without_padding(batch)[0] if len(batch) == 2 else prompt["input_ids"]
+    try:
+        ids = Ragged.from_ids([prompt], "it").values
+    except DataError as error:
+        raise DataError(error.cause, "Give a string, a list of messages or a flat list of ids.") from None
+    if ids.size and not 0 <= ids.min() <= ids.max() < tokenizer.vocab_size:
+        raise DataError(f"it holds an id outside the vocabulary of {tokenizer.vocab_size}", "Use this tokenizer's ids.")
+    return ids
+
+
 def _listed(prompts: object, pad_id: int) -> list[object]:
+    if isinstance(prompts, Mapping) and "input_ids" in prompts:
+        ids = from_dlpack(prompts["input_ids"])
+        if isinstance(ids, Iterable) and on_host(next(iter(ids), 0)).ndim == 0:  # One row, and not a batch.
+            return [prompts]
+        prompts = without_padding(prompts) if "attention_mask" in prompts else ids
+    prompts = from_dlpack(prompts)
     if isinstance(prompts, str):
         return [prompts]
     if isinstance(prompts, Mapping | bytes) or not isinstance(prompts, Iterable) or getattr(prompts, "ndim", 1) == 0:
@@ -173,7 +237,8 @@ def _listed(prompts: object, pad_id: int) -> list[object]:
     listed = array.tolist() if getattr(prompts, "ndim", 0) == 1 else list(prompts)
     if not listed:
         raise DataError("there is no prompt", "Give at least one.")
-    return [listed] if isinstance(listed[0], Mapping | numbers.Number) else listed
+    is_message = isinstance(listed[0], Mapping) and "input_ids" not in listed[0]
+    return [listed] if is_message or isinstance(listed[0], numbers.Number) else listed
 
 
 def _encode(
@@ -181,6 +246,8 @@ def _encode(
     tokenizer: Tokenizer,
     tools: Tools | None,
     options: Mapping[str, object],
+    *,
+    chat: bool,
     rendered: bool,
     wraps: bool,
 ) -> list[Array]:
@@ -189,13 +256,16 @@ def _encode(
     texts: dict[bool, dict[int, str]] = {False: {}, True: {}}  # By whether they are rendered.
     for index, prompt in enumerate(prompts):
         try:
+            if isinstance(prompt, str) and not rendered:
+                check_not_rendered(prompt, tokenizer, chat=chat)
+                prompt = [say("user", prompt)] if chat else prompt
             if isinstance(prompt, str):
                 texts[rendered][index] = prompt
             elif isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
                 chats = chats or ChatSplitter.kept(tokenizer, options)
                 texts[True][index] = chats.render_prompt(prompt, tools)
             else:
-                rows[index] = _checked_ids(prompt, tokenizer)
+                rows[index] = ids_of(prompt, tokenizer)
         except DataError as error:
             raise error.at(f"prompt {index}") from None
     if chats is None and (tools or options):
@@ -210,16 +280,6 @@ def _encode(
         for index, ids in zip(by_index, encoded, strict=True):
             rows[index] = ids
     return [rows[index] for index in range(len(prompts))]
-
-
-def _checked_ids(prompt: object, tokenizer: Tokenizer) -> Array:
-    try:
-        ids = Ragged.from_ids([prompt], "it").values
-    except DataError as error:
-        raise DataError(error.cause, "Give a string, a list of messages or a flat list of ids.") from None
-    if ids.size and not 0 <= ids.min() <= ids.max() < tokenizer.vocab_size:
-        raise DataError(f"it holds an id outside the vocabulary of {tokenizer.vocab_size}", "Use this tokenizer's ids.")
-    return ids
 
 
 def _with_bos(rows: list[Array], tokenizer: Tokenizer) -> list[Array]:

@@ -79,7 +79,7 @@ def _default(logits: Tensorlike, rows: Rows, need: Need) -> BackendName:
     if device == "meta":  # It has no values to wait for.
         return "reference"
     if device == "cuda" and _suits_triton(rows, need):
-        needs_cuts = need != "draw" or any(max(row.top_k, row.min_tokens_to_keep) > FEW for row in rows.distinct)
+        needs_cuts = need != "draw" or any(max(row.top_k or 0, row.min_tokens_to_keep) > FEW for row in rows.distinct)
         if triton_works(logits, needs_cuts=needs_cuts):
             return "triton"
     return "reference" if need == "capture" else "torch"

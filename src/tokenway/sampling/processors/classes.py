@@ -2,6 +2,7 @@
 
 Every option can be given at construction or in a call, and each number can be one for all rows or one for each. Scores
 are `[B, V]`, NumPy or torch; the result is new float32 scores of the same kind, except from `Greedy` and `Sample`.
+It keeps the gradient of the scores.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ from typing import ClassVar, ParamSpec, TypeVar, Unpack, dataclass_transform
 import numpy as np
 
 from tokenway.core.errors import DataError, check_options, strict_options
-from tokenway.sampling.arrays import Integers, SameKind, Seed, Tensorlike, TokenRows, cast, checked_logits, namespace
+from tokenway.sampling.arrays import Integers, SameKind, Seed, Tensorlike, TokenRows, float32_logits, namespace
 from tokenway.sampling.backends.choice import BackendName
 from tokenway.sampling.processors.fused import FusedCall
 from tokenway.sampling.processors.options import Flags, Numbers, ProcessorOptions, StopIds
@@ -238,7 +239,7 @@ class LogSoftmax:
 
     @np.errstate(all="ignore")
     def __call__(self, input_ids: TokenRows | None, scores: SameKind) -> SameKind:
-        checked = cast(checked_logits(scores), "float32")
+        checked = float32_logits(scores)
         if not isinstance(checked, np.ndarray):
             return namespace(checked).log_softmax(checked, 1)
         gaps = checked - checked.max(axis=1, keepdims=True)

@@ -10,9 +10,19 @@ import numpy as np
 
 from tokenway.core.errors import DataError, check_int
 from tokenway.core.ragged import Array, Ragged, on_host
-from tokenway.sampling.arrays import Tensorlike, TokenRows, beside, cast, checked_logits, like, namespace
+from tokenway.sampling.arrays import (
+    Tensorlike,
+    TokenRows,
+    beside,
+    cast,
+    checked_logits,
+    float32_logits,
+    like,
+    namespace,
+)
 from tokenway.sampling.backends.reference.edits import penalize_repeated, subtract_counts
 from tokenway.sampling.functions import process_logits, sample
+from tokenway.sampling.gradients import wants_gradient
 from tokenway.sampling.params import SamplingParams
 from tokenway.sampling.processors.options import CONTROL_NAMES, ProcessorOptions, are_equal, for_each_row, params_of
 from tokenway.sampling.rows import Rows, check_id, checked_ids, checked_lengths
@@ -53,7 +63,8 @@ class FusedCall:
     def run(self, input_ids: TokenRows | None, scores: Tensorlike) -> Tensorlike:
         if not self._settings:
             return scores
-        settings, scores = typing.cast(ProcessorOptions, self._settings), checked_logits(scores)
+        settings = typing.cast(ProcessorOptions, self._settings)
+        scores = float32_logits(scores) if wants_gradient(scores) else checked_logits(scores)
         params = params_of(settings, len(scores))
         if (counts := _dense_counts(settings)) is not None:
             return _subtract(scores, counts, params)
@@ -66,7 +77,7 @@ class FusedCall:
         if controls <= _SCALINGS and all(row.temperature for row in params):
             return _scale(scores, params, history[1])
         if controls <= _MINIMUMS and _are_long_enough(scores, params, history):
-            return namespace(scores).asarray(scores, dtype=namespace(scores).float32, copy=True)
+            return cast(scores, "float32") * 1  # A copy, of an array or a tensor.
 
         processed = process_logits(typing.cast(Array, scores), params, *history, backend=settings["backend"])
         return _filled(scores, processed, settings["filter_value"]) if _has_filter_value(settings) else processed

@@ -133,12 +133,13 @@ class ChatSplitter:
         return splitter
 
     def render_prompt(self, messages: Messages, tools: Tools | None = None, system: str | None = None) -> str:
-        """The serving prompt, to be encoded with `rendered=True`."""
+        """The serving prompt, to be encoded with `rendered=True`. A final answer is left open, to be continued."""
         cleaned, options = self._clean(messages, tools, system)
-        prompt = self.traits.render(cleaned, options, prompt=True)
+        is_open = cleaned[-1]["role"] == "assistant"
+        prompt = self._open_answer(cleaned, options) if is_open else self.traits.render(cleaned, options, prompt=True)
         check_tools(options, prompt)
         check_all_rendered(cleaned, prompt, with_reasoning=False)
-        check_marked(self.traits, cleaned, options, prompt=True)
+        check_marked(self.traits, cleaned, options, prompt=not is_open)
         return prompt
 
     def split(
@@ -163,6 +164,21 @@ class ChatSplitter:
         if pieces is None and self._is_as_rendered and len(trained) > 1:
             pieces = self._one_pass.as_rendered(cleaned, options, trained)
         return [pieces] if pieces else split_by_prefixes(self.traits, cleaned, options, trained)
+
+    def _open_answer(self, messages: list[Message], options: Options) -> str:
+        *earlier, answer = messages
+        content, marker = answer["content"], self.traits.marker
+        if "tool_calls" in answer:
+            raise DataError("the conversation ends in a tool call", "Add the tool's result, or remove the call.")
+        text, found, _ = self.traits.render([*earlier, answer | {"content": content + marker}], options).partition(
+            marker
+        )
+        # Some templates write an empty thought before an answer in which they find no whole one.
+        has_two_thoughts = "<think>" in content and text.removesuffix(content).rstrip().endswith("</think>")
+        if not found or has_two_thoughts:
+            remedy = "Remove that message, or write the prompt out and give it with rendered=True (--rendered)."
+            raise DataError("the conversation ends in an answer that the chat template can't leave open", remedy)
+        return text
 
     def _everything(self, messages: list[Message], options: Options) -> Pieces:
         text = self.traits.render(messages, options)
