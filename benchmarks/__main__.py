@@ -15,6 +15,7 @@ NAMES = (
     "chats",
     "scale",
     "loader",
+    "cold",
     "collate",
     "pack",
     "finetune",

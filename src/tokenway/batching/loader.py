@@ -12,7 +12,7 @@ from tokenway.batching.collate.collator import Collator
 from tokenway.batching.collate.options import SETTINGS, BatchOptions, LayoutName
 from tokenway.batching.order.cursor import Cursor
 from tokenway.batching.order.order import ORDER_OPTIONS, Order, OrderOptions, OrderSettings, Rows, Steps
-from tokenway.batching.prefetch import prefetched
+from tokenway.batching.prefetch import prefetched, small_at_first
 from tokenway.core.errors import DataError, check_int, check_options, import_extra
 from tokenway.core.ragged import Array, Ragged
 from tokenway.rows.batch import ArrayT, Batch
@@ -195,7 +195,8 @@ class Loader(Cursor, Generic[ArrayT]):
 
     def _batches(self, epoch: int, position: int) -> _Batches:
         collator, view, accumulation = self._collator, self.rows, self._accumulation
-        for steps in self._order.steps(epoch, position, accumulation):
+        planned = self._order.steps(epoch, position, accumulation)
+        for steps in planned if self._has_delivered else small_at_first(planned, accumulation):
             count = len(steps.ends)
             optimizer_steps = np.append(steps.rows.offsets[:-1:accumulation], steps.rows.offsets[-1])
             items = sum_by(collator.count(view, steps.rows.values, epoch), optimizer_steps).tolist()

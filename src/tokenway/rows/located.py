@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import UserDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, cast, runtime_checkable
 
@@ -124,6 +124,29 @@ class Spans:
 
     def __getitem__(self, rows: slice | Array) -> Spans:
         return Spans(self.addresses[rows], self.lengths[rows], self.dtype, self.owner)
+
+
+class DeferredSpans(Spans):
+    """Runs that still lie on a disk or in a bucket. `fetch` brings them, once their `addresses` are asked for.
+
+    So their lengths cost no reading, and of a long document only the part that `within` leaves is read.
+    """
+
+    def __init__(self, places: Spans, fetch: Callable[[Spans], Spans]) -> None:
+        self._places, self._fetch = places, fetch
+        self._fetched: list[Spans] = []
+        self.lengths, self.dtype, self.owner = places.lengths, places.dtype, self._fetched
+
+    @property
+    def addresses(self) -> Array:  # type: ignore[override]
+        if not self._fetched:
+            self._fetched.append(self._fetch(self._places))
+        return self._fetched[0].addresses
+
+    def within(self, starts: Array | int, lengths: Array, width: int = 1) -> Spans:
+        if self._fetched:
+            return super().within(starts, lengths, width)
+        return DeferredSpans(self._places.within(starts, lengths, width), self._fetch)
 
 
 @runtime_checkable

@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from tokenway.core.ragged import Array, Ragged
 from tokenway.rows.batch import Losses
 from tokenway.rows.schema import Schema
@@ -53,8 +55,14 @@ class Contents(abc.ABC):
     def record_starts(self) -> Array | None:
         return None
 
-    @abc.abstractmethod
-    def count_trained(self, indices: Array) -> Array: ...
+    def count_trained(self, indices: Array) -> Array:
+        if names := self.schema.counted_fields:
+            labels = {name: self.readers[name].locate(indices).read() for name in names}
+            return self.schema.count_trained(labels)
+        # The other kinds' counts follow from the lengths alone.
+        ids = self.schema.rules.sequences[0].ids
+        lengths = self.readers[ids].locate(indices).lengths
+        return self.schema.count_trained({ids: Ragged.from_lengths(np.empty(0), lengths)})
 
     def trained_tokens(self, row: int) -> int:
         stored = {name: reader.row(row) for name, reader in self.readers.items()}  # This way needs no Numba.

@@ -14,7 +14,7 @@ import numpy as np
 from tokenway.core.errors import DataError
 from tokenway.core.ragged import Array
 from tokenway.jobs.export.manifest import ExportManifest
-from tokenway.store.columns.column import map_file
+from tokenway.store.columns.mapping import map_file
 
 _NPY_HEADER_BYTES = 1 << 14
 

@@ -20,7 +20,7 @@ from tokenway.jobs.export.manifest import LABELS, MANIFEST, MAX_CLASSES, QUESTIO
 from tokenway.jobs.export.metrics import Scores
 from tokenway.rows.fields import IGNORE
 from tokenway.rows.kinds import KINDS
-from tokenway.store.columns.column import map_file
+from tokenway.store.columns.mapping import map_file
 
 LogitsDtype = Literal["float32", "float16", "float64"]
 

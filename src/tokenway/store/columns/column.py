@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import stat
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
@@ -13,7 +11,6 @@ from tokenway.core.ragged import Array, Ragged
 from tokenway.store.columns.layout import ROWS_AT_ONCE, exactly
 from tokenway.store.damage import damaged
 
-_MAX_READ_BYTES = 1 << 13  # A process can map only some 65,000 files, so tiny ones are read.
 _MAPPED_AT_ONCE = 1 << 16  # What Linux maps around a byte that is touched.
 
 
@@ -103,23 +100,3 @@ class Column:
         parts = (documents[first : first + ROWS_AT_ONCE + 1] for first in range(0, len(documents), ROWS_AT_ONCE))
         if documents[0] != 0 or documents[-1] != len(self) or any((part[1:] < part[:-1]).any() for part in parts):
             raise damaged(self.index_file, "the documents don't run in order from the first row to the last")
-
-
-def map_file(path: Path) -> Array:
-    """A file's bytes. Python's own `mmap` would hold a file descriptor for each of a store's thousands of files."""
-    try:
-        status = path.stat()
-        if not stat.S_ISREG(status.st_mode):
-            raise damaged(path, "this is not an ordinary file")
-        if status.st_size <= _MAX_READ_BYTES:
-            return np.frombuffer(path.read_bytes(), np.uint8)
-        import pyarrow
-
-        with pyarrow.memory_map(str(path)) as file:
-            return np.frombuffer(file.read_buffer(), np.uint8)
-    except FileNotFoundError:
-        remedy = "If the store was replaced, open it again; otherwise copy it again."
-        raise DataError("this file of the store is missing", remedy, str(path)) from None
-    except OSError as error:
-        remedy = "If the store has very many shards, raise vm.max_map_count."
-        raise DataError(f"the file can't be mapped: {error}", remedy, str(path)) from None

@@ -1,12 +1,15 @@
-"""The kernel that looks rows up in mapped indexes."""
+"""The kernels that look rows up in mapped indexes, and announce them to the disk."""
 
 from __future__ import annotations
 
 import numpy as np
+from numba import types
 
 from tokenway.core.jit import kernel, pointer
 from tokenway.core.ragged import Array
 from tokenway.store.columns.layout import DATA, DATA_SIZE, FIRST_ROW, LENGTHS, STARTS, VALUE_SIZE
+
+_madvise = types.ExternalFunction("madvise", types.intc(types.intp, types.intp, types.intc))
 
 
 @kernel
@@ -40,3 +43,14 @@ def read_counts(data: Array, shards: Array, rows: Array, counts: Array) -> None:
     """Fill in each row's trained tokens, the second of its two int32 facts. `data` holds each shard's address."""
     for i in range(len(rows)):
         counts[i] = pointer(data[shards[i]], np.int32)[2 * rows[i] + 1]
+
+
+@kernel
+def announce_runs(starts: Array, stops: Array, advice: int) -> None:
+    """Give `advice` on runs of memory that start on a page, in ascending order. Those that overlap take one call."""
+    first, stop = 0, 0
+    for run in range(len(starts)):
+        stop = max(stop, stops[run])
+        if run + 1 == len(starts) or starts[run + 1] >= stop:
+            _madvise(starts[first], stop - starts[first], advice)
+            first = run + 1

@@ -10,6 +10,7 @@ from tokenway.core.errors import DataError
 from tokenway.core.ragged import Array
 from tokenway.store.columns.column import Column
 from tokenway.store.columns.layout import DIALECT_CODES, HEADER, MAGIC
+from tokenway.store.columns.mapping import announce_array
 from tokenway.store.damage import damaged
 
 MAX_ROWS = 1 << 32
@@ -22,6 +23,7 @@ _DTYPES = {dialect: {code: name for name, code in codes.items()} for dialect, co
 
 
 def parse_pair(index: Array, data: Array, prefix: str) -> Column:
+    announce_array(index[:64])
     head = index[:64].tobytes()
     if head.startswith(MAGIC) and len(head) >= HEADER.size:
         return _parse_mapped(head, index, data, prefix)

@@ -11,9 +11,10 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from tokenway.core.ragged import Array, Ragged
-from tokenway.rows.located import Spans
+from tokenway.rows.located import DeferredSpans, Spans
 from tokenway.store.columns.column import Column
 from tokenway.store.columns.layout import DATA, DATA_SIZE, FIRST_ROW, LENGTHS, STARTS, VALUE_SIZE
+from tokenway.store.columns.mapping import DiskWatch, announce, announce_array
 from tokenway.store.damage import damaged
 
 
@@ -45,6 +46,7 @@ class Sharded:
         self._is_stored_as_read = True
         self._table = np.zeros((len(rows) + 1, 6), np.int64)  # A line for each shard, and a last one for the end.
         self._table[:, FIRST_ROW] = self.first_rows
+        self._disk = DiskWatch()
 
     @classmethod
     def of(cls, columns: Sequence[Column]) -> Sharded:
@@ -86,6 +88,10 @@ class Sharded:
 
     def lengths(self) -> Array:
         for column in self.columns():
+            if not column.is_checked:
+                announce_array(column.lengths)
+                announce_array(column.starts)
+        for column in self.columns():
             column.check()
         return np.concatenate([column.lengths for column in self.columns()])
 
@@ -103,13 +109,18 @@ class Sharded:
         from tokenway.store.columns.kernels import locate_rows  # Only batching pays for importing Numba.
 
         spans = Spans(np.empty(len(indices), np.int64), np.empty(len(indices), np.int64), self.dtype, self)
-        if locate_rows(self._table, indices, spans.addresses, spans.lengths) >= 0:
+        is_cold = self._disk.is_cold(len(indices))
+        if is_cold or locate_rows(self._table, indices, spans.addresses, spans.lengths) >= 0:
             shards, rows = self.find_all(indices)
             for shard in set(shards[self._table[shards, LENGTHS] == 0].tolist()):
                 self._enter(shard)
+            announce(self._table[shards, LENGTHS] + 4 * rows, 4)
+            announce(self._table[shards, STARTS] + 8 * rows, 8)
             if (bad := locate_rows(self._table, indices, spans.addresses, spans.lengths)) >= 0:
                 raise damaged(self.column(shards[bad]).index_file, f"row {rows[bad]} lies outside the data")
-        return spans if self._is_stored_as_read else self._decoded(spans, indices)
+            if self._is_stored_as_read:
+                return DeferredSpans(spans, self._disk.announced)
+        return spans if self._is_stored_as_read else self._decoded(spans, indices, is_cold)
 
     def _enter(self, shard: int) -> None:
         column, line = self.column(shard), self._table[shard]
@@ -117,13 +128,14 @@ class Sharded:
         line[DATA_SIZE], line[VALUE_SIZE] = len(column.data), column.dtype.itemsize
         line[LENGTHS] = column.lengths.ctypes.data  # Last: a kernel in another thread takes it to mean ready.
 
-    def _decoded(self, stored: Spans, indices: Array) -> Spans:
+    def _decoded(self, stored: Spans, indices: Array, is_cold: bool) -> Spans:
         """A copy, for shards whose values are shifted or differ in dtype."""
         shards, _ = self.find_all(indices)
         addresses, copies = np.empty_like(stored.addresses), []
         for shard in set(shards.tolist()):
             column, is_here = self.column(shard), shards == shard
-            rows = Spans(stored.addresses[is_here], stored.lengths[is_here], column.dtype, self).read()
+            spans = Spans(stored.addresses[is_here], stored.lengths[is_here], column.dtype, self)
+            rows = (self._disk.announced(spans) if is_cold else spans).read()
             copies.append(Spans.of(Ragged(column.decoded(rows.values, self.dtype), rows.offsets)))
             addresses[is_here] = copies[-1].addresses
         return Spans(addresses, stored.lengths, self.dtype, copies)

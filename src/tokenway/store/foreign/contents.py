@@ -68,15 +68,6 @@ class ForeignContents(Contents):
             row -= len(column)
         return Source(column.data_file, "records", row + 1)
 
-    def count_trained(self, indices: Array) -> Array:
-        if names := self.schema.counted_fields:
-            labels = {name: self.readers[name].locate(indices).read() for name in names}
-            return self.schema.count_trained(labels)
-        # The other kinds' counts follow from the lengths alone.
-        ids = self.schema.rules.sequences[0].ids
-        lengths = self.readers[ids].locate(indices).lengths
-        return self.schema.count_trained({ids: Ragged.from_lengths(np.empty(0), lengths)})
-
 
 def schema_of(kind: KindName, readers: Mapping[str, Reader], extra: Field = _ONE_NUMBER) -> Schema:
     """The kind's own fields, in the readers' dtypes. Any other is like `extra`."""

@@ -10,7 +10,8 @@ import numpy as np
 
 from tokenway.core.errors import DataError
 from tokenway.core.ragged import Array, Ragged
-from tokenway.store.columns.column import Column, map_file
+from tokenway.store.columns.column import Column
+from tokenway.store.columns.mapping import map_file
 from tokenway.store.columns.readers import Sharded
 from tokenway.store.damage import damaged
 from tokenway.store.foreign.contents import ForeignContents, schema_of

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tokenway.core.errors import DataError
 from tokenway.core.files.folders import names_in
-from tokenway.store.columns.column import map_file
+from tokenway.store.columns.mapping import map_file
 from tokenway.store.contents import Contents
 from tokenway.store.foreign import fairseq, flat, megatron, mindspeed
 from tokenway.store.foreign.request import Request

@@ -11,7 +11,8 @@ from typing import Literal, get_args
 from tokenway.core.errors import DataError, brief, check_choice, check_int, suggest
 from tokenway.core.ragged import Array
 from tokenway.rows.kinds import KINDS, KindName
-from tokenway.store.columns.column import Column, map_file
+from tokenway.store.columns.column import Column
+from tokenway.store.columns.mapping import map_file
 from tokenway.store.columns.parsing import parse_pair
 
 BareDtype = Literal["uint8", "uint16", "uint32", "int32", "int64"]

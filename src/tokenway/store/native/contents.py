@@ -11,7 +11,9 @@ import numpy as np
 
 from tokenway.core.errors import DataError
 from tokenway.core.ragged import Array
-from tokenway.store.columns.column import Column, map_file
+from tokenway.rows.located import Spans
+from tokenway.store.columns.column import Column
+from tokenway.store.columns.mapping import DiskWatch, map_file
 from tokenway.store.columns.parsing import parse_pair
 from tokenway.store.columns.readers import Sharded
 from tokenway.store.contents import Contents, Source
@@ -37,6 +39,7 @@ class NativeContents(Contents):
         super().__init__(folder, manifest.schema, {name: reader(name, field.dtype) for name, field in fields.items()})
         self._facts = reader(ROW_FACTS, "int32")
         self._facts_addresses = np.zeros(len(rows), np.int64)
+        self._disk = DiskWatch()
 
     @property
     def tokenizer_files(self) -> dict[str, bytes]:
@@ -92,9 +95,14 @@ class NativeContents(Contents):
     def count_trained(self, indices: Array) -> Array:
         from tokenway.store.columns.kernels import read_counts
 
+        if not self.schema.counted_fields:  # The index is read anyway, so this spares a page of facts for each row.
+            return super().count_trained(indices)
         shards, rows = self._facts.find_all(indices)
         for shard in set(shards[self._facts_addresses[shards] == 0].tolist()):
             self._facts_addresses[shard] = self._facts.column(shard).data.ctypes.data
+        if self._disk.is_cold(len(rows)):
+            addresses = self._facts_addresses[shards] + 8 * rows
+            self._disk.announced(Spans(addresses, np.full(len(rows), 2), self._facts.dtype, self))
         counts = np.empty_like(rows)
         read_counts(self._facts_addresses, shards, rows, counts)
         return counts
