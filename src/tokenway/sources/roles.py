@@ -48,7 +48,7 @@ ROLES = {
 OPTIONAL_ROLES = ("input", "system", "history", "tools", "template_options")
 
 _ROLE_OF = {name: role for role, names in ROLES.items() for name in (role, *names)}
-_NUMBERED = re.compile(r"(positive|negative|pos|neg|hard_negative)_?\d+")
+_PASSAGES = re.compile(r"(positive|negative|pos|neg|hard_negative)(?:_?\d+|_(?:passage|ctx|context|doc|document)s?)")
 _SIDE_FORMS = "messages?|conversations?|response|answer|completion|output|text"
 _SIDE = re.compile(rf"(?:(?:{_SIDE_FORMS})_)?(chosen|rejected)(?:_(?:{_SIDE_FORMS}))?")
 # These are common labels too, so they are a column's name only where a query and a passage meet.
@@ -64,19 +64,53 @@ _BESIDE_CHOICES = {
 }
 _BESIDE_ANSWERS = {"passage": "input", "id": "id", "is_impossible": "is_impossible"}
 _WITHOUT_TEXT = {"paragraphs": "paragraphs", "qas": "qas"}
+_INPUT_ROLES = {
+    "text",
+    "messages",
+    "instruction",
+    "prompt",
+    "query",
+    "question",
+    "input",
+    "chosen",
+    "tokens",
+    "choices",
+}
+_OUTPUT_ROLES = {"answer", "answers", "completion", "target", "chosen", "positive", "label"}
+_WRITINGS = "review|comment|tweet|post|email|sms|message|story|claim|statement|utterance|code"
+_TEXT_STAND_IN = re.compile(rf"({_WRITINGS})(_?(text|body|content))?|(raw|full|document|article)_?(text|content)")
 _ID = re.compile(r"(.*_)?(id|idx|index)|unnamed:_0|")
 
 Likeness = Literal[
-    "media", "a loss switch", "options", "tools", "code", "a passage", "a part of the record", "what the label is about"
+    "media",
+    "a loss switch",
+    "options",
+    "tools",
+    "code",
+    "a passage",
+    "a part of the record",
+    "what the label is about",
+    "one more class",
 ]
 
 # A name's last word says what it is: `image_id` is an id, and `gold_passage` a passage. Plurals count too.
-_METADATA = (
+_BOOKKEEPING = (
     "id|uid|uuid|idx|index|key|hash|sha|version|date|time|timestamp|year|at|count|length|size|width|height|duration|"
-    "score|rating|prob|probability|split|type|category|tag|keyword|topic|subject|title|domain|lang|"
-    "language|license|licence|author|"
-    "model|dataset|meta|metadata|info|header|parse"
+    "split|keyword|title|domain|lang|language|license|licence|author|model|dataset|meta|metadata|info|header|parse|"
+    "location|country|city|username"
 )
+_METADATA = f"{_BOOKKEEPING}|score|rating|prob|probability|type|category|tag|topic|subject"
+# With one of these words anywhere in its name, a field measures or places a record, and is not its label.
+_MEASURES = (
+    "quality|edu|perplexity|ppl|loss|language|lang|num|len|token|word|char|byte|view|like|vote|page|line|chunk|"
+    "turn|round|step|level|difficulty|temperature|seed|formatting|embedding|vector|created|updated|added|user|repo"
+)
+_PROVENANCE = "url|uri|path|filename|repo|dump|crawl|source|subset|corpus|license|licence|meta|metadata|seed"
+_JUDGEMENTS = "label|class|sentiment|polarity|emotion|stance|intent|verdict|rating|star"
+_VERDICTS = (
+    "correct|correctness|safe|unsafe|helpful|helpfulness|harmful|accepted|thumb|rating|verdict|skip|exclude|ignore"
+)
+_EXPLANATIONS = "reason|rationale|explanation|exp|justification|cot"
 _PLACES = "url|uri|link|path|file|filename|name"  # Metadata too, unless they are the places of media.
 _MEDIA = "image|img|picture|photo|screenshot|pixel|audio|wav|video"
 _SWITCHES = "loss|train|training|trainable|learn|mask|masked|weight|enable"
@@ -105,14 +139,13 @@ def plain_name(name: str) -> str:
 
 def role_of(name: str) -> str | None:
     name = plain_name(name)
-    derived = _NUMBERED.fullmatch(name) or _SIDE.fullmatch(name)
+    derived = _PASSAGES.fullmatch(name) or _SIDE.fullmatch(name)
     return _ROLE_OF.get(derived[1] if derived else name)
 
 
 def is_metadata(name: str) -> bool:
     """Whether the name is that of an id, a date, a count, a place or the like."""
-    words = _words(name)
-    return words[0] in _ORIGINS or _is_one_of(words[-1], f"{_METADATA}|{_PLACES}")
+    return names_origin(name) or _is_one_of(_words(name)[-1], f"{_METADATA}|{_PLACES}")
 
 
 def likeness_beside_label(name: str) -> Likeness | None:
@@ -122,9 +155,43 @@ def likeness_beside_label(name: str) -> Likeness | None:
 
 
 def names_label(name: str) -> bool:
-    """As `coarse_label` does. A page's `quality_label` or `language_label` only describes it."""
+    """As `coarse_label` and `class_id` do. A page's `quality_label` or `language_label` only describes it."""
     *others, last = _words(name)
-    return last == "label" and not any(_is_one_of(word, f"quality|edu|{_METADATA}") for word in others)
+    if others and _is_one_of(last, "id|index|name|text"):
+        last = others.pop()
+    return _is_one_of(last, _JUDGEMENTS) and not any(_is_one_of(word, f"{_MEASURES}|{_BOOKKEEPING}") for word in others)
+
+
+@functools.lru_cache(maxsize=4096)
+def may_be_learnt(name: str) -> bool:
+    """Whether the name leaves open that the field is a label or an answer. Then its values decide."""
+    is_bookkeeping = _is_one_of(_words(name)[-1], f"{_BOOKKEEPING}|{_PLACES}") or is_row_id(name)
+    return not (is_bookkeeping or _has_word(name, f"{_MEASURES}|{_PROVENANCE}"))
+
+
+def names_verdict(name: str) -> bool:
+    """On an answer, as `is_correct` does."""
+    return may_be_learnt(name) and _has_word(name, _VERDICTS)
+
+
+def names_explanation(name: str) -> bool:
+    return _has_word(name, _EXPLANATIONS)
+
+
+def names_origin(name: str) -> bool:
+    """What a record was made from, as `seed_data` does."""
+    return _words(name)[0] in _ORIGINS
+
+
+def names_prompt_or_answer(name: str) -> bool:
+    """Or its length or place, as `prompt_len` and `response_start` do; but not its id."""
+    parts = "prompt|prefix|context|query|question|instruction|completion|response|answer|assistant|target|output"
+    return _has_word(name, parts) and not is_row_id(name)
+
+
+def shows_provenance(names: Collection[str]) -> bool:
+    """Whether a record says where it is from, as a corpus's documents do. Its other fields then only describe it."""
+    return any(_has_word(name, _PROVENANCE) and not _has_word(name, _MEDIA) for name in names)
 
 
 def names_split(name: str) -> bool:
@@ -135,12 +202,14 @@ def names_split(name: str) -> bool:
 def likeness_of(name: str) -> Likeness | None:
     """What a field seems to hold that could bear on training, however a dataset spells its name."""
     words = _words(name)
-    if any(_is_one_of(word, _MEDIA) for word in words) and not _is_one_of(words[-1], _METADATA):
+    if _has_word(name, _MEDIA) and not _is_one_of(words[-1], _METADATA):
         return "media"
     if is_metadata(name) or words == ["tool", "choice"]:
         return None
-    if any(_is_one_of(word, _SWITCHES) for word in words):
+    if _has_word(name, _SWITCHES):
         return "a loss switch"
+    if words[0] == "tool":
+        return "tools"
     return next((likeness for likeness, known in _LAST_WORDS.items() if _is_one_of(words[-1], known)), None)
 
 
@@ -152,6 +221,10 @@ def _words(name: str) -> list[str]:
 
 def _is_one_of(word: str, known: str) -> bool:
     return not {word, word.removesuffix("s")}.isdisjoint(known.split("|"))
+
+
+def _has_word(name: str, known: str) -> bool:
+    return any(_is_one_of(word, known) for word in _words(name))
 
 
 def roles_among(names: Collection[str]) -> dict[str, str | None]:
@@ -171,6 +244,26 @@ def roles_among(names: Collection[str]) -> dict[str, str | None]:
     return {name: special.get(plain[name]) or role_of(name) for name in names}
 
 
+def stand_ins(names: Collection[str], options: ReadOptions) -> dict[str, str]:
+    """The fields whose names are too loose to have a role, but for a record that has no other field for it."""
+    own = {name: role for name, role in roles_among(names).items() if role and plain_name(name) != "source"}
+    roles = {*own.values(), *options.fields}
+    given = {*given_names(names, options), *own}
+    free = {name: plain_name(name) for name in names if name not in given}
+    wanted = {}
+    if roles.isdisjoint({*_INPUT_ROLES, "source"}):
+        wanted |= {plain: "text" for plain in free.values() if _TEXT_STAND_IN.fullmatch(plain)}
+        wanted |= {"inputs": "input", "input_text": "input", "source_text": "source"}
+    elif "question" in roles and roles.isdisjoint({"text", "input"}):
+        wanted["passage"] = "input"
+    if roles.isdisjoint(_OUTPUT_ROLES):
+        wanted |= dict.fromkeys(("targets", "outputs", "output_text"), "answer")
+        wanted["target_text"] = "target"
+        if "source" in roles:
+            wanted["abstract"] = "target"
+    return {name: wanted[plain] for name, plain in free.items() if plain in wanted}
+
+
 def is_row_id(name: str) -> bool:
     return bool(_ID.fullmatch(plain_name(name)))
 
@@ -184,7 +277,7 @@ def given_names(names: Collection[str], options: ReadOptions) -> list[str]:
 
 def usable_names(names: Collection[str], options: ReadOptions) -> list[str]:
     """Those of a record's fields that have a role, or that the caller named."""
-    role_by_name = roles_among(names)
+    role_by_name = roles_among(names) | stand_ins(names, options)
     roles = {*role_by_name.values(), *options.fields}
     unusable: set[str | None] = {None}
     if not (roles & _QUERY_ROLES or (options.task and "text" in roles)):

@@ -161,7 +161,32 @@ def test_a_folder_for_each_class(tmp_path, prepare, read):
     store = prepare(folder, fields={"label": "folder"}, split_by="file")
     assert (store.classes, [row["labels"] for row in store]) == (("neg", "pos"), [0, 1])
     assert read(folder, format="text") == ["bad", "good"]
-    assert read(write(tmp_path / "corpus", {"books/a.txt": "a", "notes/a.txt": "b"})) == ["a", "b"]
+
+
+@pytest.mark.parametrize("names", ["sci.space/1.txt rec.autos/2.txt", "0/a.txt 1/a.txt", "pos.txt neg.txt"])
+def test_other_names_of_classes(tmp_path, prepare, names):
+    with pytest.raises(tw.DataError, match=r"look like their .* classes.*--field label=folder"):
+        prepare(write(tmp_path / "in", dict.fromkeys(names.split(), "a")))
+
+
+@pytest.mark.parametrize(
+    ("names", "text"),
+    [
+        *((f"{first}/a.txt {second}/a.txt", "a") for first, second in (("AA", "AB"), ("de", "en"), ("2023", "2024"))),
+        ("part1/a.txt part2/a.txt", "a"),
+        ("guide/a.md api/a.md", "a"),
+        ("books/a.txt notes/old/a.txt", "a"),
+        pytest.param("books/a.txt notes/a.txt", "long " * 20_000, id="long"),
+    ],
+)
+def test_the_parts_of_a_corpus_are_no_classes(tmp_path, prepare, names, text):
+    assert len(prepare(write(tmp_path / "in", dict.fromkeys(names.split(), text)))) == 2
+
+
+@pytest.mark.parametrize("text", ["1,good film\n0,dull\n1,fine", "Up .@positive\nDown .@negative\nGood .@positive"])
+def test_lines_with_a_label_at_either_end(tmp_path, prepare, text):
+    with pytest.raises(tw.DataError, match=r"a label.*--header"):
+        prepare(write(tmp_path / "in", {"a.txt": text}))
 
 
 @pytest.mark.parametrize("name", ["a.txt", "cooking.train"])

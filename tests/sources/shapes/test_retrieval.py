@@ -141,7 +141,8 @@ def test_a_list_that_python_printed_is_not_taken_for_a_passage(prepare, tmp_path
 
 def test_labels_named_positive_and_negative_make_no_header(prepare, tmp_path):
     (tmp_path / "a.csv").write_text("text,first,second\ngood,positive,negative\n")
-    assert len(prepare(tmp_path / "a.csv")) == len(prepare(tmp_path / "a.csv", task="text")) == 1
+    assert len(prepare(tmp_path / "a.csv", ignore=["first", "second"])) == 1
+    assert len(prepare(tmp_path / "a.csv", task="text")) == 1
 
 
 def test_each_passage_is_truncated_alone(prepare):

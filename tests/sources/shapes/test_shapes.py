@@ -249,8 +249,8 @@ def test_a_dataset(prepare):
 @pytest.mark.parametrize(
     ("records", "message"),
     [
-        ([{"input": "a", "output": "b"}], "its fields are ['input', 'output']. Say what the task is with --task"),
-        ([{"text": "a", "target": 1}], "could be for seq2seq or for classification"),
+        ([{"input": "a", "target": "b"}], "its fields are ['input', 'target']. Say what the task is with --task"),
+        ([{"text": "a", "target": "b"}], "could be for seq2seq or for classification"),
         ([{"question": "a", "answer": "b", "solution": "c"}], "--field answer=answer"),
         ([{"question": "a", "answer": "b", "text": "c"}], "--field input=NAME"),
         ([{"prompt": "a", "reply": "b"}], "a prompt but no answer"),

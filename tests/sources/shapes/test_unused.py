@@ -13,48 +13,6 @@ QA = {"question": "Which is a fish?", "answer": "Cod"}
 CHAT = {"messages": chat("Which is a fish?", "Cod")}
 PAIR = {"prompt": "Q", "chosen": chat("Q", "good"), "rejected": chat("Q", "bad")}
 PASSAGE = "The cod lives in cold seas and has been caught there for a thousand years"
-WEB = {"text": "A page.", "url": "https://example.org", "id": "1"}
-
-PUBLIC = {
-    "alpaca": ("chat", {"instruction": "Add.", "input": "1, 2", "output": "3", "text": "Task: Add.\n1, 2\nReply: 3"}),
-    "dolly": ("chat", {"instruction": "Q", "context": "", "response": "A", "category": "open_qa"}),
-    "openorca": ("chat", {"id": "niv.1", "system_prompt": "S", "question": "Q", "response": "A"}),
-    "ultrachat": ("chat", {"prompt": "what fish is there", "prompt_id": "f0", **CHAT}),
-    "tulu": ("chat", {"id": "o_1", **CHAT, "source": "ai2-adapt-dev/oasst1_converted"}),
-    "smoltalk": ("chat", CHAT | {"category": "math", "quality": "good", "reward_model_score": 0.1, "difficulty": "x"}),
-    "numina": ("chat", {"source": "cn_k12", "problem": "Which is a fish?", "solution": "Cod", **CHAT}),
-    "metamath": ("chat", {"type": "GSM_SV", "query": "Q", "original_question": PASSAGE, "response": "A"}),
-    "openhermes": (
-        "chat",
-        {
-            "conversations": [
-                {"from": "human", "value": "Q", "weight": 0.0},
-                {"from": "gpt", "value": "A", "weight": 1.0},
-            ]
-        }
-        | {"custom_instruction": False, "skip_prompt_formatting": False, "avatarUrl": "a.png", "views": 3}
-        | {"title": PASSAGE, "topic": PASSAGE, "model_name": "GPT-4", "hash": [1, 2], "source": "LMSys Chatbot Arena"},
-    ),
-    "lmsys": ("chat", {"conversation": chat("Q", "A"), "turn": 1, "openai_moderation": [{"flagged": False}]}),
-    "ultrafeedback": ("preference", PAIR | {"messages": chat("Q", "good"), "score_chosen": 8.0, "prompt_id": "a"}),
-    "argilla": ("preference", PAIR | {"source": "evol_instruct", "chosen-rating": 5.0, "chosen-model": "gpt-4"}),
-    "c4": ("text", {"text": "A page.", "timestamp": "2019-04-25T12:57:54Z", "url": "https://example.org"}),
-    "fineweb-edu": ("text", WEB | {"dump": "CC", "file_path": "a", "token_count": 3, "score": 2.7, "int_score": 3}),
-    "dolma": ("text", {"text": "A page.", "added": "2023", "source": "common-crawl", "metadata": {"about": PASSAGE}}),
-    "stack": ("text", {"content": "pass", "hexsha": "f", "ext": "py", "max_stars_repo_licenses": ["MIT", "BSD"]}),
-    "scored": ("text", WEB | {"tags": ["a", "b"], "tokens": 3, "loss": 2.1}),
-    "coded": ("text", WEB | {"language_code": "en", "status_code": 200, "split": "test"}),
-    "dclm": ("text", WEB | {"fasttext_eli5_vs_rw_train_prob": 0.4, "quality_label": "high"}),
-    "wikipedia": ("text", WEB | {"title": "Cod"}),
-    "cc-news": ("text", WEB | {"description": PASSAGE, "image_url": "https://example.org/a.jpg"}),
-    "qnli": ("classification", {"question": "Q", "sentence": "S", "label": 0, "idx": 0}),
-    "imdb": ("classification", {"text": "Dull.", "label": 0}),
-    "conll": ("tagging", {"id": "0", "tokens": ["a", "b"], "pos_tags": [1, 2], "ner_tags": [0, 1]}),
-    "cnn": ("seq2seq", {"article": PASSAGE, "highlights": "Cod.", "id": "a"}),
-    "xsum": ("seq2seq", {"document": PASSAGE, "summary": "Cod.", "id": "a"}),
-    "samsum": ("seq2seq", {"id": "1", "dialogue": "Ann: Hi\nBo: Hello", "summary": "They greet."}),
-    "wmt": ("seq2seq", {"translation": {"de": "Hallo", "en": "Hello"}}),
-}
 
 
 @pytest.fixture(params=["records", "parquet"])
@@ -67,12 +25,6 @@ def prepare(request, tmp_path, smollm):
         return tw.prepare(records, tmp_path / "s", smollm, overwrite=True, **options)
 
     return run
-
-
-@pytest.mark.parametrize("name", PUBLIC)
-def test_public_datasets_need_no_flag(prepare, name):
-    kind, record = PUBLIC[name]
-    assert prepare([record]).schema.kind == kind
 
 
 @pytest.mark.parametrize(
@@ -105,6 +57,16 @@ def test_public_datasets_need_no_flag(prepare, name):
         (CHAT, "earlier", chat("Hi", "Yo")),
         (PAIR, "label", 1),
         ({"text": "A page."}, "prompt", "Write a page"),
+        ({"text": "Dull."}, "note", 2),
+        ({"text": "Dull."}, "stimmung", "schlecht"),
+        ({"text": "Dull."}, "cats", {"POS": 0.0}),
+        ({"text": PASSAGE}, "simplified", "Cod live in cold seas."),
+        ({"text": "A man eats", "label": 0}, "other", "a man is eating"),
+        (QA, "ok", False),
+        (QA, "reward", -1.0),
+        (QA, "preamble", "you are a pirate"),
+        (CHAT, "is_correct", False),
+        (CHAT, "supervise", [False, False]),
     ],
 )
 def test_what_may_matter_is_refused_until_it_is_named(prepare, record, name, value):
@@ -113,6 +75,16 @@ def test_what_may_matter_is_refused_until_it_is_named(prepare, record, name, val
         prepare(records, on_error="skip")
     store = prepare(records, ignore=name)
     assert str(store[0]) == str(store[1]) and store.manifest.recognised["ignored"] == [name]
+
+
+def test_numbered_columns_look_like_options(prepare):
+    with pytest.raises(tw.DataError, match=r"'alt_a' \(it looks like options\) and 'alt_b'"):
+        prepare([{"question": "Which is a fish?", "alt_a": "Cow", "alt_b": "Cod", "answer": "B"}])
+
+
+def test_a_loose_name_that_is_kept_is_not_used(prepare):
+    store = prepare([QA | {"passage": PASSAGE}], keep="passage")
+    assert list(store.manifest.recognised["fields"].values()) == list(QA)
 
 
 def test_a_column_of_several_splits_is_not_joined_unasked(prepare):
@@ -167,6 +139,18 @@ def test_a_mask_beside_ids_is_not_passed_over(prepare):
         prepare(records)
     assert list(prepare(records, ignore="loss_mask")[0]) == ["input_ids"]
     assert prepare(records, keep="loss_mask")[0]["loss_mask"].tolist() == [0, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("prompt_ids", [5, 6]), ("head", [5, 6]), ("tail", [7]), ("prompt_len", 2), ("supervised", [0, 0, 1])],
+)
+def test_a_prompt_that_is_marked_beside_ids_is_not_trained_unasked(prepare, name, value):
+    record = {"input_ids": [5, 6, 7], "prompt_id": 3, "other": [6], name: value}
+    with pytest.raises(tw.DataError, match=f"'{name}' .*completion_mask.* --ignore {name}"):
+        prepare([record])
+    assert prepare([record], ignore=name).schema.kind == "text"
+    assert prepare([record | {"completion_mask": [0, 0, 1]}])[0]["labels"].tolist() == [-100, -100, 7]
 
 
 @pytest.mark.parametrize(("judgement", "kind"), [({}, "chat"), ({"label": True}, "kto")])

@@ -10,7 +10,7 @@ from typing import TextIO
 from tokenway.core.errors import DataError
 from tokenway.sources.options import ReadOptions
 from tokenway.sources.readers.streams import ESCAPED_BYTE, MAX_RECORD_BYTES, not_utf8, too_large
-from tokenway.sources.roles import usable_names
+from tokenway.sources.roles import stand_ins, usable_names
 
 _NOT_SPACE = re.compile(r"[^ \t\r\n]")
 _READ_CHARACTERS = 1 << 20
@@ -39,7 +39,7 @@ def find_list_key(file: TextIO, name: str, options: ReadOptions) -> str | None:
     cursor, keys = _Cursor(file, name), []
     try:
         for key in cursor.keys_of_object():
-            if usable_names([key], options):
+            if usable_names([key], options) and not stand_ins([key], options):
                 return None
             if cursor.peek() != "[":
                 cursor.value()

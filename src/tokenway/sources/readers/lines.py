@@ -81,11 +81,11 @@ def parse_fasttext_lines(block: bytes, options: ReadOptions) -> Lines:
 def _labelled(line: str, options: ReadOptions) -> object:
     """fastText takes any word that has the prefix for a label."""
     labels, text = FASTTEXT_LABEL.findall(line), FASTTEXT_LABEL.sub("", line).strip()
-    if options.task == "multi_label":
+    if len(labels) == 1:
+        return {"text": text, "label": labels[0]}
+    if options.task:  # It says whether a list will do.
         return {"text": text, "labels": labels}
-    if len(labels) != 1:
-        return Bad(DataError(f"this line has {len(labels)} labels", "Give it one, or use --task multi_label."), line)
-    return {"text": text, "label": labels[0]}
+    return Bad(DataError(f"this line has {len(labels)} labels", "Give it one, or use --task multi_label."), line)
 
 
 def parse_json_lines(block: bytes, options: ReadOptions) -> Lines:

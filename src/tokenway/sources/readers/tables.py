@@ -22,10 +22,12 @@ from tokenway.sources.roles import (
     is_metadata,
     likeness_beside_label,
     likeness_of,
+    may_be_learnt,
     names_label,
     names_split,
     plain_name,
     role_of,
+    shows_provenance,
     usable_names,
 )
 
@@ -156,9 +158,9 @@ def _telling_columns(schema: pa.Schema, options: ReadOptions) -> list[str]:
     columns = [field for field in schema if plain_name(field.name) not in ignored]
     usable = usable_names([field.name for field in columns], options)
     roles = {*map(role_of, usable), *options.fields} - {None, "source"}
-    if "url" in map(plain_name, schema.names):
+    if "url" in map(plain_name, schema.names) and not options.task:
         roles.discard("score")
-    is_corpus = roles == {"text"} and options.task in (None, "text")  # There, only a name can make a column matter.
+    is_corpus = roles == {"text"} and shows_provenance(schema.names)  # There, only a name can make a column matter.
     return [
         field.name
         for field in columns
@@ -167,7 +169,7 @@ def _telling_columns(schema: pa.Schema, options: ReadOptions) -> list[str]:
         or likeness_of(field.name)
         or names_label(field.name)
         or names_split(field.name)
-        or (likeness_beside_label(field.name) and not is_corpus)
+        or ((likeness_beside_label(field.name) or may_be_learnt(field.name)) and not is_corpus)
         or not (is_corpus or is_metadata(field.name) or pa.types.is_primitive(field.type))
     ]
 

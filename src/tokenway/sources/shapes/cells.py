@@ -52,6 +52,13 @@ def is_broken(text: str) -> bool:
     return False
 
 
+def is_prose(text: str) -> bool:
+    words = text.count(" ") + 1
+    if not text.isascii():  # Some scripts have no spaces, and about two characters to a word.
+        words += sum(character >= "\u2e80" for character in text[:100]) // 2
+    return words >= 10 or (words >= 4 and text.rstrip().endswith((*".?!", "\u3002", "\uff1f", "\uff01")))
+
+
 def as_number(value: object) -> object:
     """A string that spells a number as that number, and all else as it is."""
     if type(value) is not str:

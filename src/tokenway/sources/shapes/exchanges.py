@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 
 from tokenway.core.errors import DataError, brief
 from tokenway.sources.roles import OPTIONAL_ROLES, lookup, plain_name
-from tokenway.sources.shapes.cells import Reading, Values, as_text, parsed
+from tokenway.sources.shapes.cells import Reading, Values, as_text, is_prose, parsed
 from tokenway.sources.shapes.labels import read_truth
 
 Messages = list[Mapping[str, object]]  # As the record has them: the chat template's path checks that they are so.
 
 _ANSWERS = ("chosen", "rejected", "completion", "answer", "target")
 _ASKERS = ("system", "developer", "user", "human")
-_ANSWERERS = ("assistant", "gpt", "chatgpt", "bot", "model", "ai", "function_call", "tool_call")
+_ANSWERERS = ("assistant", "gpt", "chatgpt", "chatbot", "bot", "model", "ai", "function_call", "tool_call")
 # Where a whole turn is one object, the role that each of its keys stands for, in the order in which they speak.
 _TURN_KEYS = {
     "system": "system",
@@ -40,13 +40,14 @@ class Bare(NamedTuple):
 
 
 class Chat(NamedTuple):
-    """The same as lists of messages."""
+    """The same as lists of messages. `has_other_answers` says that the record accepts more than the one here."""
 
     prompt: Messages
     completions: list[Messages]
     tools: Any = None  # Raw JSON.
     is_good: bool | None = None
     template_options: Mapping[str, object] | None = None
+    has_other_answers: bool = False
 
 
 Exchange = Bare | Chat
@@ -56,11 +57,23 @@ def read_chat(values: Values, reading: Reading) -> Exchange:
     if len(values) == 1 and type(messages := values["messages"]) is list:  # Nearly every chat.
         return Chat([], [_unpaired(messages)])
     has_history = values.get("history", "") != ""
-    chat = read_exchange(values, reading)
+    accepted = _accepted_answers(values["answer"]) if "question" in values and "answer" in values else []
+    chat = read_exchange(values | {"answer": accepted[0]} if accepted else values, reading)
+    if len(set(accepted)) > 1 and isinstance(chat, Chat):
+        chat = chat._replace(has_other_answers=True)
     if isinstance(chat, Bare) or (chat.completions and not has_history):
         return chat
     # The earlier answers are trained too, so they are no part of the prompt.
     return chat._replace(prompt=[], completions=[[*chat.prompt, *itertools.chain(*chat.completions)]])
+
+
+def _accepted_answers(answer: object) -> list[str]:
+    """Of a question that lists its short answers, or has one with aliases. Longer ones could be steps of one."""
+    if isinstance(answer, dict) and isinstance(answer.get("value"), str) and isinstance(answer.get("aliases"), list):
+        return [answer["value"], *map(str, answer["aliases"])]
+    if isinstance(answer, list) and all(isinstance(one, str) for one in answer):
+        return answer if len(answer) == 1 or not any(map(is_prose, answer)) else []
+    return []
 
 
 def read_judged(values: Values, reading: Reading) -> Exchange:
@@ -144,9 +157,11 @@ def _role(message: object) -> str:
 
 
 def _unpaired(messages: Messages) -> Messages:
-    """A turn such as {"human": ..., "assistant": ...} as its messages."""
+    """A turn such as {"human": ..., "assistant": ...} as its messages. Bare strings take turns, from the user."""
     if not messages or (type(last := messages[-1]) is dict and ("role" in last or "from" in last)):
         return messages
+    if len(messages) % 2 == 0 and {*map(type, messages)} == {str}:
+        return [{"role": role, "content": text} for role, text in zip(itertools.cycle(("user", "assistant")), messages)]
     return [message for turn in messages for message in _messages_of(turn)]
 
 
@@ -185,7 +200,9 @@ def _listed(value: object, field: str, role: str) -> Messages:
         is_gemini_system = role == "system" and "parts" in value  # Whose own role means nothing.
         return [{**value, "role": role}] if is_gemini_system else [value]
     if isinstance(value, list):
-        are_parts = value and lookup(value[0], "type") and not _role(value[0])
+        if value and isinstance(value[0], str):
+            raise DataError(f"the {field} is several texts: {brief(value)}", "Join them, or choose one as in NAME.0.")
+        are_parts = value and (lookup(value[0], "type") or lookup(value[0], "text")) and not _role(value[0])
         return [{"role": role, "content": value}] if are_parts else _unpaired(value)
     return [{"role": role, "content": as_text(value, field)}]
 
@@ -202,7 +219,10 @@ def _prompt_messages(values: Values) -> Messages:
     if lists := [value for value in values.values() if isinstance(value, list)]:
         if sum(map(bool, values.values())) > 1:
             raise DataError(f"the prompt is in several fields, {list(values)}", "Put all of it in the messages.")
-        messages += _unpaired(next(filter(None, lists), []))
+        listed = next(filter(None, lists), [])
+        if "messages" not in values and listed and isinstance(listed[0], str):
+            raise DataError(f"the prompt is several texts: {brief(listed)}", "Join them, or give each its role.")
+        messages += _unpaired(listed)
     elif "messages" in values:
         raise DataError(f"the conversation is {brief(values['messages'])}", "Give a list of messages.")
     elif values:

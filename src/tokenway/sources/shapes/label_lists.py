@@ -2,22 +2,32 @@
 
 from __future__ import annotations
 
+import shlex
 from typing import NamedTuple
 
 from tokenway.core.errors import DataError, brief
 from tokenway.sources.shapes.cells import Reading, Texts, Values, as_list, as_text, read_texts
 from tokenway.sources.shapes.labels import Label, clean_labels
 
+FLAG = "class"  # The role of a column that says whether one class applies. Its key is this, a space and its name.
+
+_FLAGS = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
 _MOST_CLASSES = 1 << 14  # Every row has a number for each.
 _SIGNS = {"+": 1, "-": 0}
 
 
 class Flagged(NamedTuple):
-    """Texts with their labels. `readings` has `classes` if those may list its classes, and `multi-hot` if flag them."""
+    """Texts with their labels.
+
+    Attributes:
+        readings: has `classes` if the labels may list the classes, and `multi-hot` if they may flag them.
+        absent: the classes that the record names as not applying.
+    """
 
     texts: Texts
     labels: list[Label]
     readings: frozenset[str]
+    absent: tuple[str, ...] = ()
 
 
 class Solution(NamedTuple):
@@ -26,7 +36,24 @@ class Solution(NamedTuple):
     labels: list[Label]
 
 
+def as_flag(value: object) -> bool | None:
+    return _FLAGS.get(str(value).strip().lower()) if isinstance(value, str | int | float) else None
+
+
+def _read_columns(values: Values, reading: Reading) -> Flagged:
+    cells = {key.removeprefix(f"{FLAG} "): values.pop(key) for key in list(values) if key.startswith(FLAG)}
+    flags = {name: as_flag(cell) for name, cell in cells.items()}
+    for name, flag in flags.items():
+        if flag is None:
+            remedy = f"Give 0 or 1 or, if it is no class, add --ignore {shlex.quote(name)}."
+            raise DataError(f"each column is read as a class, but {brief(name)} is {brief(cells[name])}", remedy)
+    absent = tuple(name for name in flags if not flags[name])
+    return Flagged(read_texts(values, reading), [name for name in flags if flags[name]], frozenset({"classes"}), absent)
+
+
 def read_flagged(values: Values, reading: Reading) -> Flagged:
+    if next(reversed(values)).startswith(FLAG):
+        return _read_columns(values, reading)
     _, given = values.popitem()
     listed = as_list(given)
     if not isinstance(listed, list):  # One cell, such as "joy, pride".

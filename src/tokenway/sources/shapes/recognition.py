@@ -9,7 +9,21 @@ from typing import NamedTuple
 from tokenway.core.errors import DataError, brief, check_choice, suggest
 from tokenway.sources.options import ReadOptions
 from tokenway.sources.records import Record, has_ids, id_fields
-from tokenway.sources.roles import OPTIONAL_ROLES, ROLES, lookup, plain_name, role_of, roles_among, usable_names
+from tokenway.sources.roles import (
+    OPTIONAL_ROLES,
+    ROLES,
+    likeness_of,
+    lookup,
+    may_be_learnt,
+    names_label,
+    plain_name,
+    role_of,
+    roles_among,
+    shows_provenance,
+    stand_ins,
+    usable_names,
+)
+from tokenway.sources.shapes.label_lists import FLAG, as_flag
 from tokenway.sources.shapes.tasks import CLASSIFICATION, MULTI_LABEL, TASKS, WEAK_LABELS, Match
 from tokenway.sources.shapes.unused import Spare, spare_fields
 
@@ -68,7 +82,8 @@ def _roles(record: Record, options: ReadOptions, expected: str | None) -> dict[s
     roles: dict[str, list[str]] = {}
     left_out = {*map(plain_name, options.fields.values()), *_metadata_names(record, options)}
     has_words = "tokens" in map(role_of, record)
-    for key, role in roles_among(record).items():
+    loose = {key: role for key, role in stand_ins(record, options).items() if isinstance(record[key], str)}
+    for key, role in (roles_among(record) | loose).items():
         value = record[key]
         if (value is None and role != "choice") or role is None or plain_name(key) in left_out:  # A gap would renumber.
             continue
@@ -84,6 +99,8 @@ def _roles(record: Record, options: ReadOptions, expected: str | None) -> dict[s
             role = "messages"
         elif plain_name(key) == "contents" and isinstance(value, str):
             role = "text"
+        elif not options.task and _is_class(key, record, expected):
+            role = "label"
         roles.setdefault(role, []).append(key)
     _drop_provenance(roles)
     for key in roles.pop("translation", ()):
@@ -95,7 +112,33 @@ def _roles(record: Record, options: ReadOptions, expected: str | None) -> dict[s
             roles[_role_of_label(lookup(record, path), expected) if is_label else role] = [path]
         elif role not in OPTIONAL_ROLES:
             raise DataError(f"the record has no field {path!r}; {_found(record, options)}", suggest(path, list(record)))
+    if roles.keys() - {"text_pair"} == {"text"} and (flags := _flag_columns(record, roles, options, expected)):
+        roles[FLAG] = flags
     return roles
+
+
+def _is_class(key: str, record: Record, expected: str | None) -> bool:
+    """An `answer` that is true or false is one, and so is a whole number as a text's `target`."""
+    name, value = plain_name(key), record[key]
+    if name == "answer":
+        return type(value) is bool and "label" not in map(role_of, record) and "passage" in map(plain_name, record)
+    if name != "target" or {*map(role_of, record)} - {None} != {"text", "target"}:
+        return False
+    return expected == CLASSIFICATION.name if expected else isinstance(value, int) or value in ("0", "1")
+
+
+def _flag_columns(
+    record: Record, roles: Mapping[str, list[str]], options: ReadOptions, expected: str | None
+) -> list[str]:
+    """A column of 0 and 1 for each class. Two could be anything, so they need the task to be named."""
+    taken = {*map(plain_name, options.keep), *(plain_name(name) for names in roles.values() for name in names)}
+    names = [name for name in record if plain_name(name) not in taken and may_be_learnt(name) and not role_of(name)]
+    if expected:
+        return names if expected == MULTI_LABEL.name and len(names) > 1 else []
+    are_flags = all(
+        as_flag(record[name]) is not None and not (names_label(name) or likeness_of(name)) for name in names
+    )
+    return names if are_flags and len(names) > 2 and not shows_provenance(record) else []
 
 
 def _drop_provenance(roles: dict[str, list[str]]) -> None:
@@ -149,9 +192,13 @@ def _metadata_names(record: Record, options: ReadOptions) -> set[str]:
     """A web page's or a chat's category is not its label, nor is one that the caller keeps."""
     if options.task and TASKS[options.task].trusts_labels:
         return set()
-    if "url" in map(plain_name, record) or {"messages", "answer", "completion"} & {*map(role_of, record)}:
+    roles = {*map(role_of, record), *stand_ins(record, options).values()}
+    if roles & {"messages", "answer", "completion"}:
         return WEAK_LABELS
-    return WEAK_LABELS & {*map(plain_name, options.keep)}
+    kept = WEAK_LABELS & {*map(plain_name, options.keep)}
+    if "url" in map(plain_name, record) and "text_pair" not in roles:
+        return kept | {"score", "quality", "category", "similarity"}
+    return kept | {"score", "quality"} if shows_provenance(record) and "text_pair" not in roles else kept
 
 
 def _fit(pattern: str, roles: Collection[str], named: Mapping[str, str]) -> dict[str, bool] | None:
@@ -174,6 +221,9 @@ def _keys(slots: Mapping[str, bool], roles: Mapping[str, list[str]]) -> dict[str
     keys: dict[str, str] = {}
     for role, takes_several in slots.items():
         names = roles[role]
+        if role == FLAG:
+            keys |= {f"{FLAG} {name}": name for name in sorted(names)}
+            continue
         if takes_several and len(names) > 1:
             keys |= {f"{role}_{number}": name for number, name in enumerate(sorted(names, key=_number_in), 1)}
             continue

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from tokenway.core.errors import DataError, brief
 from tokenway.rows.fields import Field
+from tokenway.sources.roles import is_metadata
 from tokenway.sources.shapes.cells import Reading, Values, as_text, parsed
 from tokenway.sources.shapes.labels import clean_score
 
@@ -51,12 +52,22 @@ def _passages(value: object, role: str, reading: Reading) -> list[str]:
     if reading.are_cells and type(value) is str and _LIST_OF_TEXTS.fullmatch(value):
         value = parsed(value, f"list in {role}")
     if not isinstance(value, list):
-        text = as_text(value, role)
+        text = _passage(value, role)
         return [text] if text.strip() else []  # A table's way to give a row fewer passages.
-    texts = [as_text(item, role) for item in value]
+    texts = [item if type(item) is str else _passage(item, role) for item in value]
     if not all(map(str.strip, texts)):
         raise DataError(f"the list in {role} holds an empty passage", "Remove it, and its score if it has one.")
     return texts
+
+
+def _passage(value: object, role: str) -> str:
+    """Tevatron's and DPR's are objects. A title goes before its text, with a space, as Tevatron puts it."""
+    if not isinstance(value, dict) or "text" not in value:
+        return as_text(value, role)
+    if others := [key for key in value if key not in ("text", "docid") and value[key] and not is_metadata(key)]:
+        raise DataError(f"a passage in {role} has {brief(others)}", "Give it only a text, a title and ids or scores.")
+    text = as_text(value["text"], role)
+    return f"{as_text(value['title'], 'title')} {text}" if value.get("title") else text
 
 
 def _scores(lists: Values, positives: int, negatives: int) -> list[float] | None:

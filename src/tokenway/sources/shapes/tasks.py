@@ -8,12 +8,12 @@ from typing import Generic, Literal, NamedTuple, TypeVar
 from tokenway.rows.kinds import KindName
 from tokenway.sources.options import ReadOptions
 from tokenway.sources.records import Record
-from tokenway.sources.roles import OPTIONAL_ROLES, is_row_id, lookup, plain_name
+from tokenway.sources.roles import OPTIONAL_ROLES, is_row_id, lookup, plain_name, shows_provenance
 from tokenway.sources.shapes.annotations import read_spanned, read_tagged
 from tokenway.sources.shapes.cells import Reading, Values, read_text, read_texts
 from tokenway.sources.shapes.choices import read_choices
 from tokenway.sources.shapes.exchanges import read_chat, read_exchange, read_judged, read_preference
-from tokenway.sources.shapes.label_lists import read_flagged, read_solution
+from tokenway.sources.shapes.label_lists import FLAG, read_flagged, read_solution
 from tokenway.sources.shapes.labels import read_classified, read_scored
 from tokenway.sources.shapes.passages import read_passages
 from tokenway.sources.shapes.retrieval import read_retrieval
@@ -65,6 +65,8 @@ def _doubt_label(match: Match) -> str | None:
     if len(keys) != 2 or options.fields.keys() & {"label", "score"}:
         return None
     _, label = keys.values()
+    if plain_name(label) in ("sentiment", "intent", "class") and not shows_provenance(record):
+        return None
     others = [key for key in record if not is_row_id(key) and key not in options.keep]
     return "text" if len(others) > 2 and plain_name(label) in WEAK_LABELS else None
 
@@ -119,7 +121,7 @@ KTO = Task(
 CHAT = Task(
     "chat",
     read_chat,
-    [_CHAT, f"{_ASKED} completion|answer {_CONTEXT}"],
+    [_CHAT, f"{_ASKED} completion|answer {_CONTEXT}", "input answer system?"],
     on_request=["input|source|text answer|target|completion system?"],
     doubt=_doubt_chat,
 )
@@ -128,7 +130,7 @@ SPANS = Task("spans", read_spanned, ["text spans"])
 CLASSIFICATION = Task(
     "classification",
     read_classified,
-    ["question text label", "text text_pair? label"],
+    ["question text|input label", "text text_pair? label"],
     on_request=["question answer label", "text text_pair? target|score"],
     doubt=_doubt_label,
     trusts_labels=True,
@@ -170,7 +172,7 @@ QUESTION_ANSWERING = Task(
 MULTI_LABEL = Task(
     "multi_label",
     read_flagged,
-    ["question text labels", "text text_pair? labels"],
+    ["question text labels", "text text_pair? labels", f"text text_pair? {FLAG}+"],
     on_request=["text text_pair? label|tags|target"],
     doubt=_doubt_label,
     trusts_labels=True,

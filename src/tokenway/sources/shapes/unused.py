@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import shlex
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
@@ -13,19 +14,28 @@ from tokenway.sources.records import Record
 from tokenway.sources.roles import (
     Likeness,
     is_metadata,
+    is_row_id,
     likeness_beside_label,
     likeness_of,
     lookup,
+    may_be_learnt,
+    names_explanation,
     names_label,
+    names_origin,
     names_split,
+    names_verdict,
     plain_name,
     role_of,
+    shows_provenance,
 )
-from tokenway.sources.shapes.cells import Values, as_number
+from tokenway.sources.shapes.cells import Values, as_number, is_prose
+from tokenway.sources.shapes.exchanges import ends_unanswered
+from tokenway.sources.shapes.label_lists import FLAG, as_flag
 from tokenway.sources.shapes.tasks import WEAK_LABELS
 
 _ANSWERS = {"answer", "answers", "completion", "completions", "target", "chosen", "rejected", "positive", "negative"}
 _LABELS = {"label", "labels", "spans"}
+_CHOICES = {"choices", "choice_1"}
 _QUESTIONS = {"prompt", "instruction", "question"}
 _INPUTS = {*_QUESTIONS, "text", "source", "input"}
 _DESCRIBING = {"score", "scores", "positive_scores", "negative_scores", "tags", "tokens", "id"}
@@ -34,6 +44,8 @@ _MARKUP = ("role", "from", "type")
 _NEVER_NEUTRAL = re.compile("mask|enable", re.IGNORECASE)  # Any other switch changes nothing when it is on.
 _SPLIT = re.compile("train|test|val|dev|eval", re.IGNORECASE)
 _LETTERED = re.compile(r"\(?A[).:] .*\bB[).:] ", re.DOTALL | re.IGNORECASE)
+_PLACE_OR_ID = re.compile(r"\w+://\S+|\d{4}-\d\d-\d\d.*|(?=.*\d)\S{16,}|\D{0,8}\d{4,}\S*")
+_LARGEST_LABEL = 100
 _NOT_WORDS = re.compile(r"[\W_]+")
 
 
@@ -42,11 +54,16 @@ class UnusedFieldError(DataError):
 
 
 class Spare(NamedTuple):
-    """An unused field whose value must be looked at, with what its name says."""
+    """An unused field whose value must be looked at, with what its name says.
+
+    Attributes:
+        may_judge: it could be a text's label or a verdict on an answer, whatever its name.
+    """
 
     name: str
     role: str | None
     likeness: Likeness | None
+    may_judge: bool
 
 
 def spare_fields(
@@ -61,11 +78,19 @@ def spare_fields(
     settled = {plain_name(name) for name in (*keys.values(), *options.keep, *options.ignore)}
     settled |= {path.rsplit(".", depth)[0] for path in settled for depth in range(path.count(".") + 1)}
     is_plain_text = keys.keys() == {"text"}
+    # A corpus says where its documents are from. Without that, a text's other fields may be what is to be learnt.
+    is_corpus = is_plain_text and bool(options.task or shows_provenance(record))
+    is_surely_text = is_corpus and bool(role_of(keys["text"]) or "text" in options.fields)
+    learns_class = {"text", "label"} <= keys.keys() or not keys.keys().isdisjoint(_CHOICES)
+    has_flags = any(role.startswith(FLAG) for role in keys)
     used_stems = set(map(_unnumbered, keys.values()))
+    stems = Counter(map(_unnumbered, record.keys() - keys.values()))  # As of `alt1` and `alt2`.
     spares = []
     for name, value in (record | inner_fields(record, options.fields.values())).items():
         if value is None or plain_name(name) in settled:
             continue
+        if has_flags and not is_row_id(name):
+            spares.append(Spare(name, None, "one more class", False))
         is_inner = name not in record
         own_name = name.rpartition(".")[2] if is_inner else name
         role, likeness = role_of(own_name) if is_inner else roles.get(name), likeness_of(own_name)
@@ -75,16 +100,34 @@ def spare_fields(
             role = "label"
         if plain_name(own_name) in WEAK_LABELS or (role and _is_settled(role, name, record, keys, options)):
             continue
-        if is_plain_text and _describes_page(name, likeness, value):
+        if (is_plain_text and _describes_page(name, value)) or (is_surely_text and likeness == "a passage"):
+            continue
+        if learns_class and names_explanation(own_name):  # It gives the class away, so it is no input.
             continue
         if _unnumbered(name) in used_stems:  # As `sentence3` is, beside `sentence1`.
             likeness = likeness or "a part of the record"
         if {"text", "label"} <= keys.keys():
             likeness = likeness_beside_label(own_name) or likeness
-        may_be_prose = isinstance(value, str | list | dict) and not (is_plain_text or is_inner or is_metadata(name))
-        if role or likeness or may_be_prose or names_split(name):
-            spares.append(Spare(name, role, likeness))
+        if stems[_unnumbered(name)] > 1 and isinstance(value, str) and may_be_learnt(name) and not is_corpus:
+            likeness = likeness or "options"
+        only_describes = is_surely_text or is_metadata(name) or (is_corpus and not may_be_learnt(name))
+        may_be_prose = isinstance(value, str | list | dict) and not (is_inner or only_describes)
+        may_judge = not (is_corpus or is_inner or options.task) and _may_judge(name, keys)
+        if role or likeness or may_be_prose or may_judge or names_split(name):
+            spares.append(Spare(name, role, likeness, may_judge))
     return tuple(spares)
+
+
+def _may_judge(name: str, keys: Collection[str]) -> bool:
+    """Where nothing else is the label. Whole chats carry many flags of no account, so there the name must say so."""
+    roles = set(keys)
+    if roles & {"label", "rejected", "answer_start", *_CHOICES}:
+        return False
+    if "messages" in roles:
+        return names_verdict(name)
+    if roles & {"answer", "completion"}:
+        return names_verdict(name) or (may_be_learnt(name) and not is_metadata(name))
+    return roles <= {"text", "text_pair"} and may_be_learnt(name)
 
 
 def inner_fields(record: Record, paths: Collection[str]) -> Record:
@@ -106,21 +149,38 @@ def check_spare(record: Record, spares: Collection[Spare], values: Values) -> No
         value = record[spare.name] if spare.name in record else lookup(record, spare.name)
         if why := _why_it_matters(spare, value, values):
             found[spare] = f"{brief(spare.name)} ({why})"
+    if found and _is_assembled(record, spares, values):
+        found = {spare: why for spare, why in found.items() if not _is_working_material(spare, record)}
     if not found:
         return
     names = [spare.name for spare in found]
     listed = shlex.quote(",".join(names))
     remedy = f"To do without it, add --ignore {listed} (ignore={names}); to carry it along, --keep {listed}"
     first = next(iter(found))
-    if role := _free_role(first, values):
+    if role := _free_role(first, lookup(record, first.name), values):
         remedy += f"; to use it, --field {shlex.quote(f'{role}={first.name}')}"
     cause = f"these records have no use for {' and '.join(found.values())}, which may bear on what is trained"
     raise UnusedFieldError(cause, f"{remedy}.")
 
 
+def _is_assembled(record: Record, spares: Collection[Spare], values: Values) -> bool:
+    """Whether the record's messages are a finished chat that was made from its own question."""
+    messages = values.get("messages")
+    if not isinstance(messages, list) or not messages or ends_unanswered(messages):
+        return False
+    questions = [(spare, lookup(record, spare.name)) for spare in spares if spare.role in _QUESTIONS]
+    return any(question and _is_repeat(spare, question, values) for spare, question in questions)
+
+
+def _is_working_material(spare: Spare, record: Record) -> bool:
+    """A reference answer, or the samples that a chat's answer was picked from."""
+    is_plain_list = isinstance(record.get(spare.name), list) and not (spare.role or spare.likeness)
+    return is_plain_list or plain_name(spare.name) in ("answer", "solution")
+
+
 def check_split(record: Record, spares: Collection[Spare], first_splits: dict[str, str]) -> None:
     """Rows of several splits must not be joined unasked. `first_splits` remembers each field's first."""
-    for name, _, _ in spares:
+    for name, *_ in spares:
         split = record.get(name)
         if isinstance(split, str) and _SPLIT.match(split) and names_split(name):
             first = first_splits.setdefault(name, split)
@@ -131,55 +191,79 @@ def check_split(record: Record, spares: Collection[Spare], first_splits: dict[st
 
 
 def _unnumbered(name: str) -> str:
-    return plain_name(name).rstrip("_0123456789")
+    return re.sub(r"(_[a-j]|[_\d]+)$", "", plain_name(name))
 
 
-def _describes_page(name: str, likeness: Likeness | None, value: object) -> bool:
-    """Beside plain text: what it was taken from, a link to its picture, or a model's loss on it."""
+def _describes_page(name: str, value: object) -> bool:
+    """Beside plain text: a link to its picture, or a model's loss on it."""
     name = plain_name(name)
-    return likeness == "a passage" or name.endswith("url") or (name.endswith("loss") and isinstance(value, float))
+    return name.endswith(("url", "urls")) or (name.endswith("loss") and isinstance(value, float))
 
 
 def _is_settled(role: str, name: str, record: Record, keys: Mapping[str, str], options: ReadOptions) -> bool:
     """Whether a field that has a role is surely not wanted."""
+    if role == "tags" and keys.keys() == {"text"}:
+        return bool(options.task) or shows_provenance(record)
     if role in _DESCRIBING or role in options.fields:
         return True
     if options.task and role in _ANSWERS | _LABELS:  # The task says what is learnt.
         return True
     if "messages" in keys and role == "prompt":  # With an id of its own, it is what the chat was grown from.
         return f"{name}_id" in record
+    if keys.keys() == {"text"} and role == "prompt":  # Beside its seed, it is what the text was generated from.
+        return any(map(names_origin, record))
     is_reference = role == "answer" and {"chosen", "rejected"} <= keys.keys()
-    is_part_of_speech = role == "positive" and "tokens" in keys
-    return is_reference or is_part_of_speech
+    is_of_words = role in ("positive", "spans") and "tokens" in keys  # Parts of speech, or the tags spelt out.
+    return is_reference or is_of_words
 
 
 def _why_it_matters(spare: Spare, value: object, values: Values) -> str | None:
-    _, role, likeness = spare
+    _, role, likeness, may_judge = spare
     if value in ("", [], {}, "[]"):
         return None
     if likeness == "code" and " " not in str(value):  # Such as a language's or a country's.
         return None
+    if likeness == "one more class":
+        return None if as_flag(value) is None else f"it looks like {likeness}"
     if likeness == "a loss switch":
         is_on = as_number(value) == 1 and not _NEVER_NEUTRAL.search(spare.name)
         return None if is_on else "it looks like a loss switch"
     why = f"it could be the {role}" if role else likeness and f"it looks like {likeness}"
     if role in _LABELS:
         return None if value in values.values() else why
-    why = why or _form_of(value, values)
+    if may_judge and not why and _is_judgement(value, values):
+        return "it looks like a label" if "text" in values else "it looks like a verdict on the answer"
+    why = why or _form_of(spare.name, value, values)
     if not why or (role not in _ANSWERS and isinstance(as_number(value), int | float)):  # A count, or a flag.
         return None
     can_repeat = likeness not in ("media", "what the label is about")  # The text holds those, but they add to it.
     return None if can_repeat and _is_repeat(spare, value, values) else why
 
 
-def _form_of(value: object, values: Values) -> str | None:
+def _is_judgement(value: object, values: Values) -> bool:
+    """True, false or a small number. Of a text, also any list or short string that is no id, date or place."""
+    number = as_number(value)
+    if isinstance(number, int | float):
+        return abs(number) <= _LARGEST_LABEL
+    if "text" not in values:
+        return isinstance(value, str) and value.lower() in ("true", "false")
+    if isinstance(value, str) and _PLACE_OR_ID.fullmatch(value):
+        return False
+    return not any(map(is_prose, _strings(value)))
+
+
+def _form_of(name: str, value: object, values: Values) -> str | None:
     """For a field whose name says nothing."""
     if isinstance(value, list) and isinstance(value[0], dict) and value[0].keys() & {"role", "from"}:
         return "it looks like messages"
     if isinstance(value, str) and _LETTERED.match(value):
         return "it looks like options"
-    if any(map(_is_prose, _strings(value))):
+    if any(map(is_prose, _strings(value))):
         return "it looks like a passage"
+    if isinstance(value, str) and _is_phrase(value) and may_be_learnt(name) and not names_label(name):
+        return "it looks like another text"
+    if isinstance(value, list) and "messages" in values and all(as_flag(item) is not None for item in value):
+        return "it looks like a loss switch for each turn"
     is_lettered = isinstance(value, dict) and all(len(key) == 1 for key in value)
     is_asked = values.keys() & _QUESTIONS or "label" in values
     if (is_lettered or isinstance(value, list)) and is_asked and len(list(_strings(value))) > 1:
@@ -187,11 +271,10 @@ def _form_of(value: object, values: Values) -> str | None:
     return None
 
 
-def _is_prose(text: str) -> bool:
-    words = text.count(" ") + 1
-    if not text.isascii():  # Some scripts have no spaces, and about two characters to a word.
-        words += sum(character >= "\u2e80" for character in text[:100]) // 2
-    return words >= 10 or (words >= 4 and text.rstrip().endswith((*".?!", "\u3002", "\uff1f", "\uff01")))
+def _is_phrase(text: str) -> bool:
+    """A title or a name has capitals, and a category few words."""
+    words = text.split()
+    return len(words) > 2 and sum(word[0].islower() for word in words) > 1
 
 
 def _is_repeat(spare: Spare, value: object, values: Values) -> bool:
@@ -231,8 +314,12 @@ def _strings(value: object) -> Iterator[str]:
             pending += (item[key] for key in reversed(item) if key not in _MARKUP)
 
 
-def _free_role(spare: Spare, values: Values) -> str | None:
+def _free_role(spare: Spare, value: object, values: Values) -> str | None:
     """One that the field could be given."""
+    if values.keys() <= {"text", "text_pair"} and ((spare.may_judge and not spare.likeness) or spare.role == "label"):
+        return "target" if isinstance(value, str) and is_prose(value) else "label"
+    if spare.may_judge and _is_judgement(value, values):
+        return None
     if values.keys() == {"text", "label"} and spare.likeness != "media":
         return "text_pair"
     is_input = spare.role in _INPUTS if spare.role else spare.likeness in (None, "a passage", *_ROLE_FOR)

@@ -11,12 +11,12 @@ from tokenway.core.errors import DataError, brief, suggest
 from tokenway.core.ragged import Array, Ragged
 from tokenway.rows.fields import IGNORE, Field
 from tokenway.rows.kinds import KINDS
-from tokenway.rows.reading.columns import Columns, depth, lengths_of, read_lists
+from tokenway.rows.reading.columns import Columns, as_numbers, depth, lengths_of, read_lists
 from tokenway.rows.reading.settle import BY_PRODUCTS, Settled, settle
 from tokenway.rows.schema import Schema
 from tokenway.sources.options import Alignment, ReadOptions
 from tokenway.sources.records import Records, TableRows, renumbered
-from tokenway.sources.roles import likeness_of
+from tokenway.sources.roles import likeness_of, names_prompt_or_answer
 from tokenway.sources.shapes.retrieval import SCORE_FIELDS
 from tokenway.sources.tokenized.columns import Presence, columns_of, recorded_schema
 from tokenway.sources.tokenized.padding import strip_padding
@@ -70,7 +70,8 @@ def settle_layout(sample: Records, kind: str | None, options: ReadOptions) -> La
         columns = columns_of(sample.take(alike), names)
         settled = _settled(columns, recorded.kind if recorded else kind, known, options)
         fields = _stored_fields(settled, known)
-    _check_switches(presence.of(0, set(presence.names)), settled, {*known, *options.align}, options)
+    meant = {*known, *options.align, *options.keep, *options.ignore}
+    _check_switches(sample.take(alike), presence.of(0, set(presence.names) - meant), settled)
     unused = frozenset(settled.rest.keys() - fields.keys())
     used = tuple(name for name in names if name not in unused)
     brought = () if isinstance(sample.values, TableRows) else settled.fields.keys() - KINDS[settled.kind].fields.keys()
@@ -79,18 +80,46 @@ def settle_layout(sample: Records, kind: str | None, options: ReadOptions) -> La
     return Layout(settled.kind, fields, used, unused, untyped, flags, recorded)
 
 
-def _check_switches(names: Collection[str], settled: Settled, declared: Collection[str], options: ReadOptions) -> None:
+def _check_switches(sample: Records, names: Collection[str], settled: Settled) -> None:
     """Tools differ on whether a mask is shifted, so only trl's are made into labels. Media are never stored."""
-    meant = {*declared, *options.keep, *options.ignore}
-    trains_all = KINDS[settled.kind].loss == "ids" or "completion_ids" in names
-    for name in (name for name in names if name not in meant):
+    trains_all = KINDS[settled.kind].loss == "ids"
+    for name in names:
         remedy = f"To do without it, add --ignore {name} (ignore={[name]}); to carry it along, --keep {name}."
         if likeness_of(name) == "media":
             raise DataError(f"these records have no use for {brief(name)}, which looks like media", remedy)
         is_left = name in settled.fields or name in settled.rest
-        if trains_all and is_left and name.endswith(("mask", "masks")) and not name.endswith(_NO_SWITCHES):
+        if name.endswith(_NO_SWITCHES):
+            continue
+        is_mask = is_left and name.endswith(("mask", "masks"))
+        if (is_mask and (trains_all or "completion_ids" in names)) or (trains_all and _is_on_or_off(name, settled)):
             cause = f"{brief(name)} looks like a loss switch, but it would have no effect"
             raise DataError(cause, f"If it is 1 on each token to train, name it completion_mask. {remedy}")
+        if trains_all and name not in settled.fields and _marks_prompt(name, sample.field(name), settled):
+            cause = f"{brief(name)} seems to set a prompt apart from its answer, but every token would be trained"
+            raise DataError(cause, f"Add a completion_mask that is 1 on each token to train. {remedy}")
+
+
+def _is_on_or_off(name: str, settled: Settled) -> bool:
+    """Whether it is a target that has 0 for some tokens and 1 for the others. Two tokens could be so by chance."""
+    field = settled.fields.get(name)
+    if field is None or field.align != "target" or name in KINDS[settled.kind].fields:
+        return False
+    rows = settled.values[name]
+    return bool(rows.lengths.max() > 2) and np.unique(rows.values).tolist() == [0, 1]
+
+
+def _marks_prompt(name: str, values: list[object], settled: Settled) -> bool:
+    """Numbers that are named for a prompt or an answer or, whatever their name, the start or the end of the ids."""
+    parts = list(map(as_numbers, values))
+    if parts[0] is None or parts[0].dtype.kind not in "iu":
+        return False
+    return names_prompt_or_answer(name) or all(map(_starts_or_ends, parts, settled.values["input_ids"]))
+
+
+def _starts_or_ends(part: Array | None, ids: Array) -> bool:
+    if part is None or part.ndim != 1 or not 0 < len(part) < len(ids):
+        return False
+    return np.array_equal(part, ids[: len(part)]) or np.array_equal(part, ids[-len(part) :])
 
 
 def fixed_names(kind: str | None, fields: Mapping[str, Field]) -> set[str]:

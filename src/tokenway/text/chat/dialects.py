@@ -26,7 +26,8 @@ def in_openai_form(message: Raw) -> list[Raw]:
     if not isinstance(content, list | tuple):
         return [message]
     results, rest = [], []
-    for part in content:
+    for given in content:
+        part = _gemini_part(given) if isinstance(given, Mapping) and not given.get("type") else given  # As Bedrock's.
         kind = part.get("type") if isinstance(part, Mapping) else None
         if kind == "tool_result":
             ids = {"tool_call_id": part.get("tool_use_id"), "name": part.get("name")}

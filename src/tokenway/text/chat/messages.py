@@ -22,7 +22,7 @@ _ROLES = (*_SPEAKERS, "tool", "ipython")
 _CALLERS = ("function_call", "tool_call")
 _OTHER_ROLES = {
     "human": "user",
-    **dict.fromkeys(("gpt", "chatgpt", "bot", "model", "ai", *_CALLERS), "assistant"),
+    **dict.fromkeys(("gpt", "chatgpt", "chatbot", "bot", "model", "ai", *_CALLERS), "assistant"),
     **dict.fromkeys(("observation", "function", "tool_response", "tool_result", "function_response"), "tool"),
 }
 _SHAREGPT_SPEAKERS = {"system": "system", "human": "user", "gpt": "assistant"}

@@ -94,7 +94,7 @@ class Flags(TextEncoder[Flagged]):
 
     @classmethod
     def labels_of(cls, record: Flagged) -> Iterable[Label]:
-        return record.labels if "classes" in record.readings else ()
+        return [*record.labels, *record.absent] if "classes" in record.readings else ()
 
     @classmethod
     def evidence_of(cls, record: Flagged) -> Iterable[Evidence]:
@@ -107,7 +107,7 @@ class Flags(TextEncoder[Flagged]):
         if not count:
             raise StopError(0, "no record has a class", "Name them with classes (--classes).")
         flags = np.zeros((len(records), count), np.float32)
-        for index, (_, labels, own) in enumerate(records):
+        for index, (_, labels, own, _) in enumerate(records):
             is_list = self.reading_of(index, labels, own, _MEANINGS.__getitem__) == "classes"
             try:
                 if is_list:

@@ -13,8 +13,9 @@ from typing import NamedTuple, TypeVar
 from tokenway.core.errors import DataError, check_path
 from tokenway.sources.options import ReadOptions
 from tokenway.sources.readers.finding import containers
+from tokenway.sources.readers.finding.classes import check_no_class_folders
 from tokenway.sources.readers.finding.folders import find_paths, not_data
-from tokenway.sources.readers.finding.formats import check_no_class_folders, describe
+from tokenway.sources.readers.finding.formats import describe
 from tokenway.sources.readers.finding.splits import ALL, check_one_split, chosen_splits, splits_of
 from tokenway.sources.readers.inputs import STANDARD_INPUT, Input
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import codecs
 import csv
 import re
-from collections.abc import Sequence
 from pathlib import Path, PurePath
 from urllib.parse import unquote
 
@@ -31,17 +30,8 @@ _SUFFIXES = {
 _TABLE_STARTS = {b"PAR1": "parquet", b"ARROW1": "arrow", b"\xff\xff\xff\xff": "arrow"}
 _ARCHIVE_START = re.compile(rb"PK\x03\x04|.{257}ustar(\x0000|  \x00)", re.DOTALL)
 _TAGGED_WORD = re.compile(r"\S+([ \t]+\S+){0,3}[ \t]+(O|[BIESM]-\S+)\s*")
-_LAST_CELL = re.compile(r"[;,|][\w-]{1,30}$", re.ASCII)
-_OPPOSITES = {
-    "neg": "pos",
-    "negative": "positive",
-    "bad": "good",
-    "spam": "ham",
-    "fake": "real",
-    "false": "true",
-    "no": "yes",
-}
-_NEGATION = re.compile(r"^(non|not)[-_ ]?")
+_LAST_CELL = re.compile(r"[;,|@][\w-]{1,30}$", re.ASCII)
+_FIRST_CELL = re.compile(r"^[\w-]{1,30}[;,|](?=\S)", re.ASCII)
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
 
@@ -73,18 +63,6 @@ def describe(name: str, path: Path, format: str | None, options: ReadOptions, *,
     if format == "text" and given_names([FOLDER], options):
         partitions += ((FOLDER, Path(name).absolute().parent.name),)
     return Input(name, format, path.stat().st_size, str(path.absolute()), list_key, partitions)
-
-
-def check_no_class_folders(sources: Sequence[Input], options: ReadOptions) -> None:
-    """Text files in folders with opposite names, such as `pos` and `neg`, are labelled by them."""
-    if options.format or given_names([FOLDER], options):
-        return
-    folders = {source.name.rpartition("/")[0].lower() for source in sources if source.format == "text"}
-    for parent, slash, name in sorted(folder.rpartition("/") for folder in folders):
-        other = _OPPOSITES.get(name) or _NEGATION.sub("", name)
-        if other != name and parent + slash + other in folders:
-            remedy = f"If they are, give --field label={FOLDER} (and perhaps --split-by file); if not, --format text."
-            raise DataError(f"the folders {name!r} and {other!r} look like their files' classes", remedy)
 
 
 def _json_format(head: bytes, path: Path, name: str, options: ReadOptions) -> tuple[str, str | None]:
@@ -127,16 +105,18 @@ def _check_is_text(lines: list[str], name: str) -> None:
         found, flags = "is a word with its tag", "--format conll"
     elif sum("\t" in line.strip() for line in lines) > 0.9 * len(lines):
         found, flags = "has columns between tabs", "--format tsv (with no header, also as in --header text,label)"
-    elif _end_in_labels(lines):
+    elif _have_labels(lines, _FIRST_CELL):
+        found, flags = "starts with a label and a separator", "--format csv --header label,text"
+    elif _have_labels(lines, _LAST_CELL):
         found, flags = "ends in a separator and a label", "--format csv --header text,label"
     else:
         return
     raise DataError(f"each line {found}", f"Read it with {flags}; or, to train on it as it is, --format text.", name)
 
 
-def _end_in_labels(lines: list[str]) -> bool:
-    """Prose has a space after its punctuation, and its last words seldom repeat."""
-    labels = [match[0] for line in lines if (match := _LAST_CELL.search(line.rstrip()))]
+def _have_labels(lines: list[str], cell: re.Pattern[str]) -> bool:
+    """Prose has a space after its punctuation, and its first and last words seldom repeat."""
+    labels = [match[0] for line in lines if (match := cell.search(line.rstrip()))]
     return len(labels) > 0.9 * len(lines) and len(set(labels)) < len(labels)
 
 

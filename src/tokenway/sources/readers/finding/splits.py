@@ -27,19 +27,19 @@ def splits_of(names: Sequence[str]) -> list[str | None]:
     parts = [path.removeprefix(str(root)).lstrip("/").rpartition("/") for path in paths]
     if (root / "dataset_dict.json").is_file():
         return [folder.partition("/")[0] or None for folder, _, _ in parts]
-    by_folder = [_split_in(folder.replace("split=", "")) for folder, _, _ in parts]
+    by_folder = [split_in(folder.replace("split=", "")) for folder, _, _ in parts]
     if len(set(by_folder) - {None}) > 1:
         return by_folder
     # A shard's name spells its split, whatever that is: train_sft-00000-of-00003.parquet.
     shards = [shard and shard[1] for shard in (_SHARD.fullmatch(file) for _, _, file in parts)]
-    if root.name != "data" and not any(_split_in(shard) for shard in set(shards) if shard):
+    if root.name != "data" and not any(split_in(shard) for shard in set(shards) if shard):
         shards = [None] * len(shards)
     found = [
-        shard or _split_in(file) or in_folder
+        shard or split_in(file) or in_folder
         for shard, (_, _, file), in_folder in zip(shards, parts, by_folder, strict=True)
     ]
     if not any(found):
-        return [_split_in(root.name) or "train"] * len(found)
+        return [split_in(root.name) or "train"] * len(found)
     if any(map(_is_for_training, set(found))):
         return found
     # Beside `test.csv`, or as `chats.csv` beside `chats_dev.csv`, a file that names no split is for training.
@@ -56,14 +56,14 @@ def _other_words(name: str) -> tuple[str, ...]:
     return tuple(word for word in _BETWEEN_WORDS.split(name.lower()) if word and word not in _SPLIT_OF_WORD)
 
 
-def _split_in(name: str) -> str | None:
+def split_in(name: str) -> str | None:
     """A name with the words of several, such as `train_dev`, is a split of its own."""
     words = _BETWEEN_WORDS.split(name.lower())
     return "_".join(dict.fromkeys(_SPLIT_OF_WORD[word] for word in words if word in _SPLIT_OF_WORD)) or None
 
 
 def _is_for_training(split: str | None) -> bool:
-    return split is not None and _split_in(split) == "train"
+    return split is not None and split_in(split) == "train"
 
 
 def check_one_split(names: Sequence[str], splits: Sequence[str | None], stored: Collection[str]) -> None:
