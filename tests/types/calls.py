@@ -52,6 +52,8 @@ def stores(store: tw.Store, tok: tw.Tokenizer) -> None:
     tw.prepare("data.jsonl", "out", tok, ignore=["images"], system="Be brief.", quiet=True)
     tw.prepare("data.jsonl", "out", "gpt2", revision="v2", subfolder="inner", special_tokens=["<s>"])
     tw.prepare("data.jsonl", "out", tok, special_tokens=True)  # type: ignore[arg-type]
+    tw.prepare("data.jsonl", "out", tok, where=lambda record: record["score"] > 3, map="filters.py:clean")
+    tw.prepare("data.jsonl", "out", tok, map=len)  # type: ignore[arg-type]
     tw.prepare("data", "out", tok, split="train", format="xlsx")
     tw.prepare("data.jsonl", "out", tok, max_len=512)  # type: ignore[call-arg]
     tw.prepare("data.jsonl", "out", tok, labels_as="1-based", stride=128, step_separator=" ")

@@ -33,6 +33,8 @@ def prepare(
     fields: Annotated[Names, Option("--field", "--fields", metavar="ROLE=NAME", help="As in text=body.")] = None,
     keep: Annotated[Names, Option(metavar="NAME,...", help="Fields to carry along in each row.")] = None,
     ignore: Annotated[Names, Option(metavar="NAME,...", help="Fields, and keys of messages, to leave out.")] = None,
+    where: Annotated[str | None, Option(metavar="FILE.py:NAME", help="A function: whether to keep a record.")] = None,
+    map: Annotated[str | None, Option(metavar="FILE.py:NAME", help="A function that rewrites each record.")] = None,
     align: Annotated[Names, Option(metavar="NAME=HOW", help="Beside ready-made ids: input, target or list.")] = None,
     classes: Annotated[str | None, Option(metavar="NAME,...|STORE", help="The labels' names, or a store's.")] = None,
     labels_as: Annotated[

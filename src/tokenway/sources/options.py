@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import codecs
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 from tokenway.core.errors import DataError, brief, check_choice
 
 Format = Literal["jsonl", "json", "parquet", "arrow", "csv", "tsv", "xlsx", "text", "conll", "fasttext"]
 SplitBy = Literal["line", "paragraph", "file"]
 Alignment = Literal["input", "target", "list"]
+RecordFunction = Callable[[Any], object]  # A record is raw JSON.
 
 FORMATS: tuple[str, ...] = get_args(Format)
 TABLES = ("parquet", "arrow")
@@ -36,6 +37,8 @@ class ReadOptions:
     chat: bool | None
     align: Mapping[str, Alignment]
     takes_ids: bool
+    where: RecordFunction | None = None
+    map: RecordFunction | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.split, str | None):
@@ -48,6 +51,11 @@ class ReadOptions:
         if self.separator is not None and (not self.separator or self.split_by != "line"):
             raise DataError(f"separator is {brief(self.separator)}", "Give some text, and leave out split_by.")
         object.__setattr__(self, "encoding", _encoding_name(self.encoding))
+
+    @property
+    def has_functions(self) -> bool:
+        """Whether the caller's code sees the records, so that any of their fields may matter."""
+        return bool(self.where or self.map)
 
     @property
     def is_by_line(self) -> bool:

@@ -43,6 +43,7 @@ class Collector:
         self._numbers = {id(source): number for number, source in enumerate(sources)}
         self.shards: list[Shard] = list(base.shards) if base else []
         self.counts = Counter(dict.fromkeys(COUNTS, 0) | (base.counts if base else {}))
+        self.filtered: int = base.recognised.get("filtered", 0) if base else 0
         self.notes = Counter(base.notes if base else {})
         self.checksums: list[list[str]] = [[] for _ in sources]
         self.ignored = dict.fromkeys(base.recognised["ignored"] if base else ())
@@ -89,8 +90,10 @@ class Collector:
     def _add(self, segments: Sequence[Segment], result: ShardResult) -> None:
         """Results come in order, so here each range of bytes learns the line at which it began."""
         self.counts.update(result.counts)
+        filtered = self.counts.pop("filtered", 0)  # Older releases refuse a manifest that has more counts.
+        self.filtered += filtered
         self._spelt.update(result.spelt)
-        self._records += result.counts.get("records", 0)
+        self._records += result.counts.get("records", 0) - filtered
         for segment, part in zip(segments, result.parts, strict=True):
             line_base = self._lines_read if segment.unit == "bytes" and segment.start else segment.start
             self._lines_read = line_base + part.lines_read

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import datetime
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from tokenway.core.errors import DataError
 from tokenway.jobs.prepare import rerun
@@ -61,7 +61,7 @@ class Job:
             options = {name: value for name, value in self._options.items() if name not in ("format", "split")}
             rerun.check_same(rerun.options_of(base, request.ignore, append), options, stage.out)
             if base.schema.rules.has_classes:
-                self._check_order(find_class_names(given, base.recognised["fields"], base), base.schema)
+                self._check_order(self._class_names(given, base.recognised["fields"]), base.schema)
         sources, plan = self._new_files(given.sources, append) if given.has_files else self._new_records(given, append)
         if base and not sources:
             rerun.check_sound(base, self._mapper, stage.out)
@@ -70,12 +70,14 @@ class Job:
         start = find_start(first_look, request, base.schema.kind if base else None)
         if start is None:
             names = ", ".join(source.name for source in sources[:3])
+            if request.where:
+                raise DataError("there is no record that where keeps", "Let it return True for those to keep.", names)
             raise DataError("there is no record", "Give input that holds some.", names)
         if base and languages_of(start.keys):
             start = start._replace(keys={**start.keys, **languages_of(base.recognised["fields"])})
         has_classes = KINDS[start.kind].has_classes
         has_labels = has_classes or encoder_for(start).readings
-        class_names = find_class_names(given, start.keys, base) if has_labels else ClassNames()
+        class_names = self._class_names(given, start.keys) if has_labels else ClassNames()
         others = given.other_splits if has_classes else ()  # All splits share one numbering.
         evidence = itertools.chain(evidence, self._plan(others))
         start = with_readings(start, request, evidence, self._mapper, likely_readings(class_names.names, base))
@@ -102,6 +104,11 @@ class Job:
 
     def _plan(self, sources: Sequence[Input]) -> Plan:
         return self._planner.files(sources, shard_bytes(total_bytes(sources)))
+
+    def _class_names(self, given: Given, keys: Mapping[str, str]) -> ClassNames:
+        """The inputs must agree on them in any case, but after `map` a number may stand for another class."""
+        found = find_class_names(given, keys, self._base)
+        return ClassNames() if self._request.map else found
 
     def _numbering(self, class_names: ClassNames) -> Numbering:
         if class_names.names and class_names.cover_all:
@@ -157,6 +164,8 @@ class Job:
         recognised = _recognised(recipe, list(collected.ignored))
         if self._checks_spellings:
             recognised["rare_spellings"] = True
+        if self._request.where:
+            recognised["filtered"] = collected.filtered
         return Manifest(
             schema=recipe.schema,
             counts=dict(collected.counts),

@@ -8,8 +8,8 @@ import functools
 import os
 import sys
 import time
-from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Literal, get_args
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from tokenway.core.errors import DataError, brief, check_choice, check_int, check_mapping, check_path, strict_options
 from tokenway.jobs.prepare import pinning
@@ -19,7 +19,7 @@ from tokenway.jobs.prepare.settings import LabelsAs, Request
 from tokenway.jobs.prepare.summary import summary
 from tokenway.jobs.workers import Mapper, available_cores, map_in_order
 from tokenway.rows.overflow import RULES, Rule
-from tokenway.sources.options import Alignment, Format, SplitBy
+from tokenway.sources.options import Alignment, Format, RecordFunction, SplitBy
 from tokenway.sources.readers.finding.finder import Finder
 from tokenway.sources.readers.objects import CallersError, Inputs, find_given
 from tokenway.sources.shapes.tasks import TASKS, TaskName
@@ -47,6 +47,8 @@ def prepare(
     fields: Mapping[str, str] | None = None,
     keep: str | Sequence[str] = (),
     ignore: str | Sequence[str] = (),
+    where: Callable[[dict[str, Any]], object] | str | None = None,
+    map: Callable[[dict[str, Any]], Mapping[str, object]] | str | None = None,
     align: Mapping[str, Alignment] | None = None,
     classes: Sequence[str] | str | os.PathLike[str] | Store | None = None,
     labels_as: LabelsAs | None = None,
@@ -95,6 +97,9 @@ def prepare(
         fields: the field that has a role, such as `{"answer": "extra_info.answer"}`.
         keep: fields to carry along in each row.
         ignore: fields, and keys of messages, to leave out. An unused one that may matter stops the job otherwise.
+        where: a function that says whether to keep a record, or `FILE.py:NAME` of one. The others are counted.
+        map: likewise, a function that gives the record to store in place of one that was kept. A rerun notices when
+            either function has changed.
         align: beside ready-made ids, a field that describes each token as `input` and not as `target`, or that is a
             `list` of its own length.
         classes: the labels' names in order, or a store (or its path) whose classes to reuse.
@@ -151,6 +156,8 @@ def prepare(
         fields=check_mapping("fields", fields),
         keep=_names("keep", keep),
         ignore=_names("ignore", ignore),
+        where=_function("where", where),
+        map=_function("map", map),
         chat=chat,
         align=check_mapping("align", align),
         takes_ids=not (fields or has_chat_options),  # Those can only mean text.
@@ -210,6 +217,14 @@ def _pool(workers: int | None, ray: str | None, input_bytes: int) -> contextlib.
     if workers is None:
         workers = 1 if 0 < input_bytes < _WORTH_WORKERS else available_cores()
     return contextlib.nullcontext(functools.partial(map_in_order, workers=workers))
+
+
+def _function(option: str, given: RecordFunction | str | None) -> RecordFunction | None:
+    if given is None:
+        return None
+    from tokenway.jobs.prepare.functions.given import GivenFunction  # Most jobs need not load it.
+
+    return GivenFunction(option, given)
 
 
 def _names(option: str, value: object) -> tuple[str, ...]:

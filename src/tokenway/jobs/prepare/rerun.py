@@ -17,7 +17,14 @@ from tokenway.store.native.manifest import Manifest
 from tokenway.store.native.staging import Staging
 
 _CAN_BE_RELAXED = [("on_error", "error"), ("fast", False)]  # Rows made under these stand under the other value too.
-_FINGERPRINTS = {"tokenizer": "the tokenizer", "chat_template": "the chat template", "schema": "what the input holds"}
+_FINGERPRINTS = {
+    "tokenizer": "the tokenizer",
+    "chat_template": "the chat template",
+    "schema": "what the input holds",
+    "where": "where, or something that it uses,",
+    "map": "map, or something that it uses,",
+}
+_NO_FUNCTIONS = {"where": None, "map": None}  # As in a job of a release that had neither.
 
 
 def check_same(old: Mapping[str, Any], new: Mapping[str, object], out: Path) -> None:
@@ -35,7 +42,7 @@ def check_same(old: Mapping[str, Any], new: Mapping[str, object], out: Path) -> 
 
 def options_of(base: Manifest, ignore: Sequence[str], append: bool) -> dict[str, object]:
     """A store's, to compare with. `ignore` may grow by what new input needs, or by what the store never used."""
-    options = {"system": None, "ignore": [], "special_tokens": [], **base.options}
+    options = {"system": None, "ignore": [], "special_tokens": [], **_NO_FUNCTIONS, **base.options}
     added = {*ignore} - {*options["ignore"]}
     if {*ignore} >= {*options["ignore"]} and (append or added <= {*base.recognised["ignored"]}):
         del options["ignore"]
@@ -55,7 +62,7 @@ def claim(stage: Staging, identity: Mapping[str, object], base: Manifest | None,
     identity = {**identity, "the store": base and base.fingerprint()}
     old, has_failed = stage.stopped_job()
     try:
-        check_same(old or {}, identity, stage.out)
+        check_same(_NO_FUNCTIONS | old if old else {}, identity, stage.out)
     except ChangedError:
         if overwrite or has_failed:  # After an error, correcting the input is what the caller was told to do.
             old = None

@@ -42,6 +42,7 @@ class Request(ReadOptions):
     def by_name(self, tokenizer: Tokenizer) -> dict[str, object]:
         """As a manifest records them."""
         options = {name: value for name, value in vars(self).items() if name != "takes_ids"}
+        options |= {name: options[name] and options[name].fingerprint for name in ("where", "map")}
         return fingerprints(tokenizer) | options | {"special_tokens": sorted({*(self.special_tokens or ())})}
 
 

@@ -138,6 +138,7 @@ class ShardJob:
                     add_reject(int(lines[index]), reason, records.values[index])
         notes += [(line, "the header again, which was skipped") for line in reader.repeated_headers]
         counts.update(blank_lines=reader.blank_lines, rejected=len(rejects))
+        counts.update(records=reader.filtered, filtered=reader.filtered)
         rejects.sort(key=lambda reject: reject[0])
         rows_written, ignored = writer.rows - rows_before, list(self._encoder.ignored)
         return Part(reader.checksum(), rows_written, reader.lines_read, sorted(notes), rejects, ignored)

@@ -43,6 +43,8 @@ def _counted(store: Store) -> Iterator[str]:
     manifest, counts, rules = store.manifest, store.manifest.counts, store.schema.rules
     skipped = f", and skipped {plural(counts['blank_lines'], 'blank line')}" if counts["blank_lines"] else ""
     yield f"Read {plural(counts['records'], 'record')} from {plural(len(manifest.sources), 'file')}{skipped}."
+    if "filtered" in manifest.recognised:
+        yield f"Filtered out {plural(manifest.recognised['filtered'], 'record')} with where."
     for key, what in (("left_out", "Left out"), ("other_splits", "In other splits")):
         count, names = manifest.recognised.get(key, (0, []))
         if count:

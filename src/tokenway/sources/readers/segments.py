@@ -18,6 +18,7 @@ from tokenway.sources.readers.delimited import is_header, read_delimited
 from tokenway.sources.readers.documents import read_conll, read_documents
 from tokenway.sources.readers.inputs import Input
 from tokenway.sources.readers.json_values import read_values
+from tokenway.sources.readers.rewriting import rewritten
 from tokenway.sources.readers.spool import parse_spooled
 from tokenway.sources.readers.streams import as_text, open_bytes, text_lines
 from tokenway.sources.readers.tables import open_table, read_rows
@@ -66,20 +67,30 @@ class SegmentReader:
     Attributes:
         lines_read: the lines (or rows) passed so far, with the blank ones.
         blank_lines: those of them that held nothing but white space.
+        filtered: the records that `where` left out.
         repeated_headers: the lines at which a table has its header again. They give no record.
     """
 
     def __init__(self, segment: Segment, options: ReadOptions) -> None:
         self._segment, self._source, self._options = segment, segment.source, options
         self._checksum: str | None = None  # Of the blocks, once they have all been read.
-        self.lines_read = self.blank_lines = 0
+        self.lines_read = self.blank_lines = self.filtered = 0
         self.repeated_headers: list[int] = []
 
     def __iter__(self) -> Iterator[Records]:
         batches = self._batches()
         if self._source.format in DELIMITED:
             batches = (batch for batch in map(self._without_headers, batches) if batch.values)
-        return map(self._with_partitions, batches) if self._source.partitions else batches
+        if self._source.partitions:
+            batches = map(self._with_partitions, batches)
+        return self._rewritten(batches) if self._options.has_functions else batches
+
+    def _rewritten(self, batches: Iterator[Records]) -> Iterator[Records]:
+        for batch in batches:
+            records = rewritten(batch, self._options)
+            self.filtered += len(batch.values) - len(records.values)
+            if records.values:
+                yield records
 
     def _without_headers(self, records: Records) -> Records:
         rows = [(index, row) for index, row in enumerate(records.values) if type(row) is dict and row]

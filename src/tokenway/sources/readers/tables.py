@@ -143,7 +143,7 @@ def read_rows(source: Input, start: int, end: int, options: ReadOptions) -> Iter
             for batch in file.batches(start, end, columns_beside_ids(file.schema, options)):
                 yield TableRows(with_all_columns(batch, file.schema))
             return
-        used = _telling_columns(file.schema, options)
+        used = names if options.has_functions else _telling_columns(file.schema, options)
         unused = dict.fromkeys(name for name in names if name not in used)
         for batch in file.batches(start, end, used or names[:1]):
             rows = records_of(batch)
@@ -192,7 +192,7 @@ def columns_beside_ids(schema: pa.Schema, options: ReadOptions) -> list[str]:
     """Those worth reading with ready-made ids: numbers, labels, what is kept, and all of a file that we wrote."""
     from tokenway.rows.arrow import depth_of
 
-    if SCHEMA_KEY.encode() in (schema.metadata or ()):
+    if options.has_functions or SCHEMA_KEY.encode() in (schema.metadata or ()):
         return schema.names
     given = {*given_names(schema.names, options), "label", "labels"}
     return [field.name for field in schema if field.name in given or depth_of(field.type) is not None]
