@@ -87,7 +87,10 @@ def _find_header(head: list[str], source: Input, options: ReadOptions) -> _Heade
     )
     header = max(readings, key=lambda reading: _count_known(reading.names, options))
     if not _count_known(header.names, options):
-        found = max((_cells(first, one) for one in delimiters), key=len)
+        delimiter = max(delimiters, key=lambda one: len(_cells(first, one)))
+        found = _cells(first, delimiter)
+        if options.map and len({*found}) == len(found):  # The caller's function knows the names.
+            return _Header(delimiter, [name.strip() for name in found], head.index(first) + 1)
         remedy = "Say what each is, as in --field text=NAME; or, if there is no header, name the columns with --header."
         if source.format == "xlsx":
             remedy += " To read only another sheet, give it as in book.xlsx/Sheet1."
