@@ -1,4 +1,4 @@
-"""The one decoding loop. transformers' `generate` sets up the cache and the inputs, and then hands over to this."""
+"""Decoding a padded batch. transformers' `generate` sets up the cache and the inputs, and then hands over to this."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
-from tokenway.core.errors import DataError
 from tokenway.core.ragged import Array
 from tokenway.integrations.transformers import private
+from tokenway.integrations.transformers.models import refuse_logits
 from tokenway.sampling.arrays import Seed
 from tokenway.sampling.params import RowParams
 from tokenway.sampling.sampler import Sampler
@@ -30,6 +30,7 @@ class Decoding:
     Attributes:
         sequences: `[B, L]`, the prompts and what was drawn, padded after a row has finished.
         finished: bool `[B]`. The caller sets it.
+        rows: those in the forward pass, which are also the sampler's.
         logits, scores: the last step's, before and after `processors`.
         inputs: the model's other inputs, with its cache.
     """
@@ -48,9 +49,9 @@ class Decoding:
         self.sequences, self.finished = input_ids, np.zeros(len(input_ids), bool)
         self.logits = self.scores = torch.empty(0)
         self._has_started = False
-        self._rows = np.arange(len(input_ids))  # Those in the forward pass.
+        self.rows = np.arange(len(input_ids))
         self._pad_id = private.pad_id_of(config)
-        self._sampler = Sampler(params, unpadded(model, input_ids, inputs), seed)
+        self.sampler = Sampler(params, unpadded(model, input_ids, inputs), seed)
         cache = self._cache
         # Other people's processors may hold a state for each row, and a cache that the caller sees must stay whole.
         self._can_select = (
@@ -65,24 +66,31 @@ class Decoding:
 
     def step(self) -> Array:
         """Each row's next token, which is added to `sequences`; padding for a row that had finished."""
+        self.score()
+        return self.extend(self.rows, self.sampler.step(self.scores).cpu().numpy())
+
+    def score(self) -> None:
+        """The first half of `step`: set `logits` and `scores`."""
         self.scores = self.logits = self._next_logits() if self._has_started else self._prefill()
         self._has_started = True
         if self._processors:
             self.scores = self.logits.to(self.sequences.device, torch.float32, copy=True)
             for processor in self._processors:
                 self.scores = processor(self.sequences, self.scores)
+
+    def extend(self, rows: Array, drawn: Array) -> Array:
+        """The second half, given the tokens that the sampler drew for these rows of the batch."""
         tokens = np.full(len(self.finished), self._pad_id)
-        tokens[self._rows] = self._sampler.step(self.scores).cpu().numpy()
+        tokens[rows] = drawn
         tokens[self.finished] = self._pad_id
         if (tokens < 0).any():
-            remedy = "Check the model's weights and dtype, and that the bans and allowed ids leave a token."
-            raise DataError("the logits hold NaN or +inf, or no token is allowed", remedy, f"row {tokens.argmin()}")
+            refuse_logits(f"row {tokens.argmin()}")
         self.sequences = torch.cat([self.sequences, self._tensor(tokens)[:, None]], dim=1)
         return tokens
 
     def finish_stopped_rows(self) -> None:
         """Those that drew one of their `stop_token_ids`."""
-        self.finished[self._rows] |= self._sampler.finished
+        self.finished[self.rows] |= self.sampler.finished
 
     @property
     def _cache(self) -> Cache:
@@ -109,20 +117,18 @@ class Decoding:
         return logits[copies]
 
     def _next_logits(self) -> torch.Tensor:
-        if self._can_select and (is_done := self.finished[self._rows]).any():
+        if self._can_select and (is_done := self.finished[self.rows]).any():
             kept = np.flatnonzero(~is_done)
-            self._rows = self._rows[kept]
-            self._sampler.keep(kept)
+            self.rows = self.rows[kept]
+            self.sampler.keep(kept)
             self._select_inputs(self._tensor(kept))
             self._cache.reorder_cache(self._tensor(kept))
-        elif (positions := self._per_row().get("position_ids")) is not None and positions.shape[
-            :-1
-        ] == self._rows.shape:
+        elif (positions := self._per_row().get("position_ids")) is not None and positions.shape[:-1] == self.rows.shape:
             # A finished row that has to stay must not run past the model's last position.
             last = (getattr(self._model.config, "max_position_embeddings", None) or 2**62) - 1
-            is_finished = self._tensor(self.finished[self._rows])[:, None].to(positions.device)
+            is_finished = self._tensor(self.finished[self.rows])[:, None].to(positions.device)
             self.inputs["position_ids"] = torch.where(is_finished, positions.clamp(max=last), positions)
-        ids, length = self.sequences[self._tensor(self._rows)], 1 if self.inputs["use_cache"] else None
+        ids, length = self.sequences[self._tensor(self.rows)], 1 if self.inputs["use_cache"] else None
         prepared = self._model.prepare_inputs_for_generation(ids, next_sequence_length=length, **self.inputs)
         return self._take(self._forward(**prepared, return_dict=True))
 

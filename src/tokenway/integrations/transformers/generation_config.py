@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Unpack, cast
 
 import numpy as np
 
+from tokenway.core.errors import DataError, brief
 from tokenway.core.ragged import Array, on_host
 from tokenway.sampling.params import Controls, SamplingParams
 
@@ -34,6 +36,79 @@ _ONLY_FOR_DRAWING = {ours for name, _, ours in _TRANSLATIONS if name.endswith("W
     "xtc_probability",
 }
 
+# Every setting of a generation config is in one of these groups, or among our controls. Any other is refused.
+_BY_PROCESSORS = {  # They change the logits, and only transformers has code for them.
+    *("sequence_bias", "begin_suppress_tokens", "watermarking_config", "guidance_scale", "remove_invalid_values"),
+    *("forced_eos_token_id", "exponential_decay_length_penalty", "encoder_repetition_penalty"),
+    "encoder_no_repeat_ngram_size",
+}
+_BY_BEAMS = {"num_beams", "length_penalty", "early_stopping", "renormalize_logits"}
+_OTHER_WAYS_TO_CHOOSE = {
+    *("top_h", "token_healing", "penalty_alpha", "dola_layers", "num_beam_groups", "diversity_penalty"),
+    *("constraints", "force_words_ids", "assistant_ensemble_weight"),
+}
+_BY_ENGINE = {
+    *("do_sample", "suppress_tokens", "max_length", "max_new_tokens", "max_time", "stop_strings"),
+    *("num_return_sequences", "prompt_lookup_num_tokens", "max_matching_ngram_size"),
+}
+_BY_GENERATE = {
+    *("pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id", "forced_bos_token_id", "use_cache"),
+    *("cache_implementation", "cache_config", "max_cache_len", "prefill_chunk_size", "compile_config"),
+    "disable_compile",
+}
+_FOR_OTHER_CALLS = {  # What transformers' own functions return, and how the model acts as another's draft.
+    *("return_dict_in_generate", "output_scores", "output_logits", "output_attentions", "output_hidden_states"),
+    *("continuous_batching_config", "is_assistant", "num_assistant_tokens", "num_assistant_tokens_schedule"),
+    *("assistant_confidence_threshold", "assistant_lookbehind", "target_lookbehind"),
+}
+_CONTROLS = set(Controls.__annotations__)
+_ARE_OFF_AT_ONE = {"num_beams", "num_beam_groups", "guidance_scale", "encoder_repetition_penalty"}
+
+
+def settings_in(config: GenerationConfig, *, follows_controls: bool) -> set[str]:
+    """The names of those that are on. Without `follows_controls`, none that bears on which token is chosen.
+
+    Raises for one that can't be followed.
+    """
+    values = {name: value for name, value in vars(config).items() if not name.startswith("_")}
+    del values["transformers_version"]
+    names = {name for name, value in values.items() if not _is_off(name, value)}
+    if not follows_controls:
+        names -= {*_CONTROLS, *_BY_PROCESSORS, *_BY_BEAMS, *_OTHER_WAYS_TO_CHOOSE, "do_sample", "suppress_tokens"}
+    for name in sorted(names - _CONTROLS - _BY_PROCESSORS - _BY_BEAMS - _BY_ENGINE - _BY_GENERATE - _FOR_OTHER_CALLS):
+        if not hasattr(type(config)(), name):
+            warnings.warn(
+                f"the model's generation config has {name!r}, which is no setting of transformers'", stacklevel=2
+            )
+            continue
+        remedy = f"Set model.generation_config.{name} = None, or take it out of generation_config.json."
+        if name in _OTHER_WAYS_TO_CHOOSE:
+            remedy += " Or give params, which replace the config's controls."
+        raise DataError(
+            f"the model's generation config sets {name}={brief(values[name])}, which is not supported", remedy
+        )
+    return names
+
+
+def needs_generate(config: GenerationConfig, names: set[str]) -> bool:
+    """Whether these settings ask for processors or a cache that only transformers' `generate` sets up."""
+    has_own_cache = config.use_cache is False or config.cache_implementation not in (None, "dynamic", "hybrid", "paged")
+    return has_own_cache or bool(names & {*_BY_PROCESSORS, "forced_bos_token_id", "prefill_chunk_size"})
+
+
+def overrides(config: GenerationConfig, *, follows_controls: bool) -> dict[str, object]:
+    """Arguments that leave transformers' `generate` with one sequence for each prompt, and only its processors."""
+    ours = {*_CONTROLS, *_OTHER_WAYS_TO_CHOOSE, *_BY_BEAMS, *_BY_ENGINE, *_FOR_OTHER_CALLS}
+    ours |= set() if follows_controls else _BY_PROCESSORS
+    cleared = {name: None for name in ours if getattr(config, name, None) is not None}
+    return cleared | {"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "max_length": None}
+
+
+def _is_off(name: str, value: object) -> bool:
+    if name.endswith("_token_id"):
+        return value is None
+    return not value or (name in _ARE_OFF_AT_ONE and value == 1)
+
 
 def stop_ids(config: GenerationConfig) -> list[int]:
     return [] if config.eos_token_id is None else on_host(config.eos_token_id).ravel().tolist()
@@ -46,13 +121,23 @@ def with_stop_ids(params: list[SamplingParams], ids: Sequence[int]) -> list[Samp
 
 def params_from_config(config: GenerationConfig, **changes: Unpack[Controls]) -> SamplingParams:
     """The controls that a model's config sets, with `changes` over them. It is greedy unless either asks to sample."""
-    settings = {ours: value for _, _, ours in _TRANSLATIONS if (value := getattr(config, ours, None)) is not None}
+    settings = {ours: value for ours in _CONTROLS if (value := getattr(config, ours, None)) is not None}
     if "min_new_tokens" in settings:  # As in transformers, which also never bans an end token.
         settings.pop("min_length", None)
     settings["bad_words_ids"] = _without_stops(settings.get("bad_words_ids", ()), stop_ids(config))
     if not config.do_sample and not _ONLY_FOR_DRAWING & changes.keys():
         settings["temperature"] = 0
-    return SamplingParams(**cast(Controls, settings) | changes)
+    params = SamplingParams(**cast(Controls, settings) | changes)
+    if config.suppress_tokens:
+        params = params.replace(
+            logit_bias=dict.fromkeys(config.suppress_tokens, -np.inf) | dict(params.logit_bias or {})
+        )
+    return params
+
+
+def without_cuts(params: SamplingParams) -> SamplingParams:
+    """With the biases, bans and penalties, but nothing that only a draw uses."""
+    return params.replace(**{name: getattr(SamplingParams, name) for name in _ONLY_FOR_DRAWING})
 
 
 def without_our_controls(processors: Sequence[LogitsProcessor]) -> list[LogitsProcessor]:

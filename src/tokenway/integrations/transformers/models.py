@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, NoReturn, TypeAlias
 
 from tokenway.core.errors import DataError, brief, import_extra
 
@@ -46,6 +46,12 @@ def load_model(
         cause = f"transformers can't load it as a language model: {str(error).splitlines()[0]}"
         raise DataError(cause, "Give a Hugging Face model name, or a model's folder.", f"model {name}") from None
     return model.to(place)
+
+
+def refuse_logits(place: str) -> NoReturn:
+    """For a row that the sampler gave -1."""
+    remedy = "Check the model's weights and dtype, and that the bans and allowed ids leave a token."
+    raise DataError("the logits hold NaN or +inf, or no token is allowed", remedy, place)
 
 
 def _checked_device(device: Device) -> torch.device:

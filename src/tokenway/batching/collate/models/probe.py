@@ -65,7 +65,7 @@ class Probe:
         config = settings_of(outer.get("text_config")) or outer
         tables = [module.num_embeddings for module in model.modules() if isinstance(module, torch.nn.Embedding)]
         vocabulary = config.get("vocab_size")
-        ids = _ordinary_ids(vocabulary if isinstance(vocabulary, int) else next(iter(tables), 16), {**outer, **config})
+        ids = ordinary_ids(vocabulary if isinstance(vocabulary, int) else next(iter(tables), 16), {**outer, **config})
         lengths = np.minimum([9, _reach(config) + 11, 8], longest or 2**31)
         random = np.random.RandomState(0)
         self.examples = [random.choice(ids, length) for length in lengths]
@@ -157,7 +157,7 @@ def config_of(model: nn.Module) -> object:
     return next((config for config in configs if hasattr(config, "model_type")), None)
 
 
-def _ordinary_ids(vocabulary: int, config: Mapping[str, object]) -> Array:
+def ordinary_ids(vocabulary: int, config: Mapping[str, object]) -> Array:
     """Without those that stand for padding or a picture."""
     special = [value for name, value in config.items() if name.endswith(("_id", "_index")) and isinstance(value, int)]
     return np.setdiff1d(np.arange(min(vocabulary, 1000)), special)

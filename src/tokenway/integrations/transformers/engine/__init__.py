@@ -1,0 +1,1 @@
+"""Running many prompts through a model, with no wasted work."""
