@@ -59,9 +59,11 @@ def s3_server():
 
 
 @pytest.fixture
-def s3(s3_server, monkeypatch):
+def s3(s3_server, monkeypatch, tmp_path_factory):
     """The S3 server on loopback, with a new bucket at `s3.url`, no faults and no requests counted."""
     monkeypatch.setattr("tokenway.core.files.retries.FIRST_PAUSE", 0.001)
+    cache = tmp_path_factory.mktemp("cache")
+    monkeypatch.setattr("tokenway.store.remote.cache._default_folder", lambda: cache)
     s3_server.start_afresh()
     return s3_server
 

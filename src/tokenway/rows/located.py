@@ -149,6 +149,23 @@ class DeferredSpans(Spans):
         return DeferredSpans(self._places.within(starts, lengths, width), self._fetch)
 
 
+class Remote(NamedTuple):
+    """What a loader needs to know of a store behind a URL, which has this as its `remote`.
+
+    Attributes:
+        cache, cache_bytes: the cache's file, and its size.
+        size: the bytes of all its rows.
+        tokens: of all its rows.
+        chunk_bytes: what reading one row may download.
+    """
+
+    cache: str
+    cache_bytes: int
+    size: int
+    tokens: int
+    chunk_bytes: int
+
+
 @runtime_checkable
 class MappedRows(Protocol):
     """Rows that the loader can gather straight from memory."""

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Mapping
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from tokenway.core.files.locations import Location
 from tokenway.core.ragged import Array, Ragged
 from tokenway.rows.batch import Losses
+from tokenway.rows.located import Remote
 from tokenway.rows.schema import Schema
 from tokenway.store.columns.readers import Reader
 
@@ -30,12 +31,16 @@ class Contents(abc.ABC):
     split: str | None = None
     losses = Losses()
 
-    def __init__(self, path: Path, schema: Schema, readers: Mapping[str, Reader]) -> None:
+    def __init__(self, path: Location, schema: Schema, readers: Mapping[str, Reader]) -> None:
         self.path, self.schema, self.readers = path, schema, readers
 
     @property
     @abc.abstractmethod
     def tokenizer_files(self) -> dict[str, bytes]: ...
+
+    @property
+    def remote(self) -> Remote | None:
+        return None
 
     @property
     def vocabulary_digest(self) -> str | None:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 
 import msgspec
 
 from tokenway.core.files.checksums import digest
+from tokenway.core.files.locations import Location
 from tokenway.store.damage import damaged
 
 TOKENIZER = "tokenizer.json"
@@ -43,13 +43,13 @@ class _Settings(msgspec.Struct):
     chat_template: str | dict[str, str] | list[_NamedTemplate] | None = None
 
 
-def vocabulary_digest(files: Mapping[str, bytes], store: Path) -> str | None:
+def vocabulary_digest(files: Mapping[str, bytes], store: Location) -> str | None:
     """Of the token that each id stands for, whichever file lists it."""
     with _reading(store):
         return _digest_tokens(files.get(TOKENIZER, b"{}"), files.get(_SETTINGS, b"{}"))
 
 
-def template_digest(files: Mapping[str, bytes], store: Path) -> str | None:
+def template_digest(files: Mapping[str, bytes], store: Location) -> str | None:
     """Of the chat templates' text, whichever file holds it."""
     with _reading(store):
         templates = _templates(files)
@@ -81,7 +81,7 @@ def _templates(files: Mapping[str, bytes]) -> dict[str, str]:
 
 
 @contextlib.contextmanager
-def _reading(store: Path) -> Iterator[None]:
+def _reading(store: Location) -> Iterator[None]:
     try:
         yield
     except (msgspec.DecodeError, UnicodeDecodeError) as error:

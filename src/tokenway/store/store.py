@@ -6,21 +6,29 @@ import functools
 import operator
 import os
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
 from typing import Literal
 
 import numpy as np
 
-from tokenway.core.errors import DataError, brief, check_mapping, check_path, strict_options
+from tokenway.core.errors import DataError, brief, check_int, check_mapping, check_path, strict_options
 from tokenway.core.files.checksums import digest
+from tokenway.core.files.locations import Location, PathOrUrl, locate
+from tokenway.core.files.urls import StorageOptions, Url
 from tokenway.core.ragged import Array
 from tokenway.rows.kinds import KindName
-from tokenway.rows.located import Row, Spans
+from tokenway.rows.located import Remote, Row, Spans
 from tokenway.store.contents import Contents, Source
 from tokenway.store.damage import damaged
 from tokenway.store.foreign.dictionary import DICTIONARY, Dictionary
-from tokenway.store.foreign.request import BareDtype, Request
-from tokenway.store.native.contents import NativeContents
+from tokenway.store.foreign.request import (
+    LEAST_CACHE_BYTES,
+    BareDtype,
+    RemoteRequest,
+    Request,
+    check_no_split,
+    check_split,
+)
+from tokenway.store.native.contents import LocalContents, NativeContents
 from tokenway.store.native.manifest import MANIFEST, Manifest
 from tokenway.store.shapes import first_misfit
 
@@ -35,7 +43,7 @@ class Store:
         readers: by field.
     """
 
-    def __init__(self, contents: Contents, request: Request | None = None) -> None:
+    def __init__(self, contents: Contents, request: Request | RemoteRequest | None = None) -> None:
         if not isinstance(contents, Contents):
             raise DataError("a Store is not made by calling it", "Call Store.open(path).")
         self.contents, self._request = contents, request
@@ -50,7 +58,7 @@ class Store:
     @staticmethod
     @strict_options
     def open(
-        path: str | os.PathLike[str],
+        path: PathOrUrl,
         split: str | None = None,
         *,
         combine: bool = True,
@@ -59,12 +67,18 @@ class Store:
         follow_links: bool = False,
         task: KindName | None = None,
         align: Mapping[str, Literal["input", "target", "list"]] | None = None,
+        cache: str | os.PathLike[str] | None = None,
+        cache_bytes: int | None = None,
+        storage_options: StorageOptions | None = None,
     ) -> Store:
-        """Open data in place. A short, corrupt or mismatched file is refused here.
+        """Open data in place, on a disk or in a bucket.
+
+        A short, corrupt or mismatched file is refused here or, behind a URL, when it is first read.
 
         Args:
             path: a store's folder; a Megatron, MindSpeed or fairseq prefix; a fairseq folder; or Parquet with
-                `input_ids`, or llm.c or nanoGPT shards, as a file, a folder or a glob.
+                `input_ids`, or llm.c or nanoGPT shards, as a file, a folder or a glob. A store and Megatron's pair
+                may also be URLs.
             split: which of a folder's sets to open.
             combine: join fairseq's numbered shards, such as `valid1`, to the first.
             dtype: of a nanoGPT file, which doesn't record it; by default uint16.
@@ -73,11 +87,22 @@ class Store:
             follow_links: read files that a folder of another tool's links to outside itself.
             task: the kind of a Parquet file's rows, where its columns have two readings.
             align: for a Parquet column of lists: a value for each token as `input` or `target`, or a `list` of its own.
+            cache: a folder on the node's own disk, for what a URL gives. By default one among the temporary files.
+            cache_bytes: the most that the cache holds. By default half of the disk's free room, up to 100 GB. All
+                stores and processes of a node that give the same `cache` and `cache_bytes` share one cache.
+            storage_options: for the fsspec library that reaches the URL, such as `{"endpoint_url": ...}`.
         """
-        place = check_path("the store", path, "Give a store or its path.").absolute()
-        return _open(
-            Request(place, split, combine, dtype, separator, follow_links, task, check_mapping("align", align))
-        )
+        place = locate("the store", path, storage_options, "Give a store or its path.").absolute()
+        cache = None if cache is None else check_path("cache", cache).absolute()
+        cache_bytes = None if cache_bytes is None else check_int("cache_bytes", cache_bytes, LEAST_CACHE_BYTES)
+        align = check_mapping("align", align)
+        if not isinstance(place, Url):
+            return _open(Request(place, split, combine, dtype, separator, follow_links, task, align))
+        check_split(split)
+        if (dtype, separator, task) != (None, None, None) or align:
+            cause = "dtype, separator, task and align are for formats that can't be read from a URL"
+            raise DataError(cause, "Leave them out, or download the data first.", str(place))
+        return _open(RemoteRequest(place, split, cache, cache_bytes))
 
     def reopened(self) -> Store:
         """What lies at the same path now, opened with the same options."""
@@ -87,6 +112,11 @@ class Store:
     def options(self) -> dict[str, object]:
         """What `open` was given besides the path."""
         return {name: value for name, value in vars(self._request).items() if name != "path"} if self._request else {}
+
+    @property
+    def remote(self) -> Remote | None:
+        """Its sizes and its cache's, if the store lies behind a URL."""
+        return self.contents.remote
 
     @property
     def pad_id(self) -> int | None:
@@ -104,7 +134,7 @@ class Store:
         return self.contents.manifest
 
     @property
-    def tokenizer_path(self) -> Path:
+    def tokenizer_path(self) -> Location:
         """A folder for `Tokenizer.load` that holds the tokenizer and the template that made the rows."""
         return self.path / self.manifest.tokenizer["folder"]
 
@@ -208,7 +238,11 @@ class Store:
         return f"{start} of {self.format})"
 
 
-def _open(request: Request) -> Store:
+def _open(request: Request | RemoteRequest) -> Store:
+    if isinstance(request, RemoteRequest):
+        from tokenway.store.remote.opening import open_remote  # A local store needs no cache.
+
+        return Store(open_remote(request), request)
     contents = _open_contents(request)
     if contents.format not in ("llmc", "nanogpt") and (request.dtype, request.separator) != (None, None):
         raise DataError(f"{contents.format} data records its dtype and rows", "Leave out dtype and separator.")
@@ -223,13 +257,11 @@ def _open_contents(request: Request) -> Contents:
         from tokenway.store.foreign.opening import open_foreign  # Our own stores need none of the other formats.
 
         return open_foreign(request)
-    if request.split is not None:
-        remedy = "Leave out split. To make one, give a part from tw.split to tw.convert or tw.export."
-        raise DataError(f"the store has no split {request.split!r}", remedy, str(request.path))
-    return NativeContents(folder)
+    check_no_split(request.path, request.split)
+    return LocalContents(folder)
 
 
-def _unpickle(request: Request, fingerprint: str) -> Store:
+def _unpickle(request: Request | RemoteRequest, fingerprint: str) -> Store:
     store = _open(request)
     if store.fingerprint != fingerprint:
         raise DataError("the store was replaced after it was pickled", "Open it again.", str(request.path))

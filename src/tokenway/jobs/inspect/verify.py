@@ -16,7 +16,7 @@ from tokenway.jobs.workers import available_cores
 from tokenway.rows.fields import IGNORE, Field
 from tokenway.rows.schema import Schema
 from tokenway.store.columns.column import Column
-from tokenway.store.damage import damaged
+from tokenway.store.damage import CHANGED, damaged
 from tokenway.store.native.contents import open_column
 from tokenway.store.native.manifest import ROW_FACTS, Shard
 from tokenway.store.shapes import first_misfit
@@ -26,7 +26,6 @@ if TYPE_CHECKING:
     from tokenway.text.tokenizer.tokenizer import TokenizerSource
 
 _BYTES_AT_ONCE = 1 << 19  # Stays in the cache from the checksum to the range.
-_CHANGED = "this file's checksum is not the one that it was written with"
 
 
 @strict_options
@@ -51,7 +50,7 @@ def verify(
     manifest = store.manifest
     for name, facts in manifest.side_files().items():
         if file_facts(store.path / name) != facts:
-            raise damaged(store.path / name, _CHANGED)
+            raise damaged(store.path / name, CHANGED)
     with ThreadPoolExecutor(available_cores()) as pool:
         try:
             list(pool.map(lambda shard: _verify_shard(store, shard, schema), manifest.shards))
@@ -65,7 +64,7 @@ def _verify_shard(store: Store, shard: Shard, schema: Schema) -> None:
     for name, field in (schema.fields | {ROW_FACTS: Field("int32")}).items():
         index = store.path / f"{shard.prefix}.{name}.idx"
         if file_facts(index) != shard.files[f"{name}.idx"]:
-            raise damaged(index, _CHANGED)
+            raise damaged(index, CHANGED)
         column = columns[name] = open_column(store.path, shard, name, field.dtype)
         column.check()
         _verify_values(column, shard.files[f"{name}.bin"].checksum, field, schema.vocab_size)
@@ -90,7 +89,7 @@ def _verify_values(column: Column, expected: str | None, field: Field, vocab_siz
             has_negative = ids.min() < 0 and not (may_be_ignored and ((ids >= 0) | (ids == IGNORE)).all())
             is_outside |= bool(has_negative or ids.max() >= (vocab_size or 2**63))
     if expected and checksum.hexdigest() != expected:
-        raise damaged(column.data_file, _CHANGED)
+        raise damaged(column.data_file, CHANGED)
     if is_outside:
         size = f" of {vocab_size}" if vocab_size else ""
         raise damaged(column.data_file, f"it holds an id outside the vocabulary{size}")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 
@@ -14,13 +15,20 @@ from tokenway.store.damage import damaged
 _MAPPED_AT_ONCE = 1 << 16  # What Linux maps around a byte that is touched.
 
 
+class Bytes(Protocol):
+    """A file whose slices are uint8 arrays: a mapped one, or a remote one that is fetched as it is sliced."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, part: slice, /) -> Array: ...
+
+
 @dataclass
 class Column:
     """Rows that lie back to back in `data`. Until `check` has passed, the index is not trusted.
 
     Attributes:
         data_file, index_file: for messages.
-        data: uint8.
         lengths, starts: of each row: int32 in values, and int64 in bytes.
         dialect: `megatron` or `fairseq`, for an indexed pair.
         shift: what was added to each value before it was stored.
@@ -29,7 +37,7 @@ class Column:
 
     data_file: str
     index_file: str
-    data: Array
+    data: Bytes
     dtype: np.dtype
     lengths: Array
     starts: Array
@@ -55,9 +63,10 @@ class Column:
     def __getitem__(self, row: int) -> Array:
         """As stored, with no copy."""
         start, length = int(self.starts[row]), int(self.lengths[row])
-        if min(start, length) < 0 or start + length * self.dtype.itemsize > len(self.data):
+        stop = start + length * self.dtype.itemsize
+        if min(start, length) < 0 or stop > len(self.data):
             raise damaged(self.index_file, f"row {row} lies outside the data")
-        return np.frombuffer(self.data, self.dtype, length, start)
+        return self.data[start:stop].view(self.dtype)
 
     def read(self, start: int, stop: int) -> Ragged:
         """Consecutive rows as stored, with no copy of their values."""

@@ -8,7 +8,7 @@ import numpy as np
 
 from tokenway.core.errors import DataError
 from tokenway.core.ragged import Array
-from tokenway.store.columns.column import Column
+from tokenway.store.columns.column import Bytes, Column
 from tokenway.store.columns.layout import DIALECT_CODES, HEADER, MAGIC
 from tokenway.store.columns.mapping import announce_array
 from tokenway.store.damage import damaged
@@ -22,7 +22,7 @@ _FLOAT_CODES = (6, 7)  # Their widths differ between the tools, and between Mega
 _DTYPES = {dialect: {code: name for name, code in codes.items()} for dialect, codes in DIALECT_CODES.items()}
 
 
-def parse_pair(index: Array, data: Array, prefix: str) -> Column:
+def parse_pair(index: Array, data: Bytes, prefix: str) -> Column:
     announce_array(index[:64])
     head = index[:64].tobytes()
     if head.startswith(MAGIC) and len(head) >= HEADER.size:
@@ -35,7 +35,7 @@ def parse_pair(index: Array, data: Array, prefix: str) -> Column:
     raise damaged(f"{prefix}.idx", "this file does not start with a whole Megatron or fairseq header")
 
 
-def _parse_mapped(head: bytes, index: Array, data: Array, prefix: str) -> Column:
+def _parse_mapped(head: bytes, index: Array, data: Bytes, prefix: str) -> Column:
     _, version, code, rows = HEADER.unpack_from(head)
     _check_header(version, rows, prefix)
     start, dialect, documents, modes = HEADER.size, "fairseq", None, None
@@ -51,7 +51,7 @@ def _parse_mapped(head: bytes, index: Array, data: Array, prefix: str) -> Column
     return Column(f"{prefix}.bin", f"{prefix}.idx", data, dtype, lengths, starts, dialect, 0, documents, modes)
 
 
-def _parse_legacy(head: bytes, index: Array, data: Array, prefix: str) -> Column:
+def _parse_legacy(head: bytes, index: Array, data: Bytes, prefix: str) -> Column:
     _, version, code, width, rows, dimensions = _LEGACY_HEADER.unpack_from(head)
     _check_header(version, rows, prefix)
     start, dialect, documents = _LEGACY_HEADER.size, "fairseq", None
@@ -96,7 +96,7 @@ def _wrong_size(index: Array, rows: int, prefix: str) -> DataError:
     return damaged(f"{prefix}.idx", cause)
 
 
-def _float_width(code: int, lengths: Array, data: Array) -> int:
+def _float_width(code: int, lengths: Array, data: Bytes) -> int:
     """What the data's size shows; where there is none, what Megatron means today."""
     if code not in _FLOAT_CODES or not len(data):
         return 4 if code == DIALECT_CODES["megatron"]["float32"] else 8

@@ -124,7 +124,7 @@ class Sharded:
 
     def _enter(self, shard: int) -> None:
         column, line = self.column(shard), self._table[shard]
-        line[STARTS], line[DATA] = column.starts.ctypes.data, column.data.ctypes.data
+        line[STARTS], line[DATA] = column.starts.ctypes.data, column.data[:].ctypes.data
         line[DATA_SIZE], line[VALUE_SIZE] = len(column.data), column.dtype.itemsize
         line[LENGTHS] = column.lengths.ctypes.data  # Last: a kernel in another thread takes it to mean ready.
 

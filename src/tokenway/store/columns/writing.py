@@ -12,6 +12,8 @@ import xxhash
 from tokenway.core.files.checksums import FileFacts, write_file
 from tokenway.core.ragged import Array, Ragged
 from tokenway.store.columns.layout import DIALECT_CODES, HEADER, MAGIC, ROWS_AT_ONCE, exactly
+from tokenway.store.columns.mapping import map_file
+from tokenway.store.columns.pieces import piece_bytes, piece_checksums
 
 
 def index_parts(
@@ -61,3 +63,9 @@ class ColumnWriter:
         parts = index_parts(np.concatenate(self._lengths), self._dtype, self._dialect, documents, modes)
         index = write_file(Path(f"{self._prefix}.idx"), parts)
         return {"bin": FileFacts(self._size, self._checksum.hexdigest()), "idx": index}
+
+    def pieces(self) -> dict[str, str]:
+        """The checksums of the data's pieces, under that of the whole; nothing if it is one piece."""
+        if self._size <= (piece := piece_bytes(self._size)):
+            return {}
+        return {self._checksum.hexdigest(): piece_checksums(map_file(Path(f"{self._prefix}.bin")), piece)}

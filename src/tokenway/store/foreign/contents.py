@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 import xxhash
 
 from tokenway.core.errors import DataError
+from tokenway.core.files.locations import Location
 from tokenway.core.ragged import Array, Ragged
 from tokenway.rows.fields import Field
 from tokenway.rows.kinds import KINDS, KindName
@@ -20,7 +20,7 @@ from tokenway.store.columns.readers import Reader, Sharded
 from tokenway.store.contents import Contents, Source
 
 # With no checksum on record, data beyond 64 MiB is known by its lengths and by evenly spread samples.
-_SAMPLES, _SAMPLE_BYTES = 256, 1 << 18
+_SAMPLES, SAMPLE_BYTES = 256, 1 << 18
 _ONE_NUMBER = Field("int64", "one", is_extra=True)
 
 
@@ -29,7 +29,7 @@ class ForeignContents(Contents):
 
     def __init__(
         self,
-        path: Path,
+        path: Location,
         format: str,
         schema: Schema,
         readers: Mapping[str, Reader],
@@ -54,12 +54,15 @@ class ForeignContents(Contents):
         )
         checksum = xxhash.xxh3_64(f"{{{fields}}}".encode())
         for reader in self.readers.values():
-            step = max(sum(len(column.data) for column in reader.columns()) // _SAMPLES, _SAMPLE_BYTES)
+            step = max(sum(len(column.data) for column in reader.columns()) // _SAMPLES, SAMPLE_BYTES)
             for column in reader.columns():
                 checksum.update(column.lengths.view(np.uint8).data)
-                for start in range(0, len(column.data), step):
-                    checksum.update(column.data[start : start + _SAMPLE_BYTES].data)
+                for sample in self._samples(column, step):
+                    checksum.update(sample.data)
         return checksum.hexdigest()
+
+    def _samples(self, column: Column, step: int) -> Iterator[Array]:
+        return (column.data[start : start + SAMPLE_BYTES] for start in range(0, len(column.data), step))
 
     def source(self, row: int) -> Source:
         for column in next(iter(self.readers.values())).columns():

@@ -14,9 +14,14 @@ DOCUMENT, MODE = "document_index", "sequence_mode"
 
 
 def open_pair(request: Request, column: Column) -> ForeignContents:
-    readers, documents = {"input_ids": Sharded.of([column])}, column.documents
+    readers = readers_of(column, Sharded.of([column]))
+    return ForeignContents(request.path, "megatron", schema_of("text", readers), readers)
+
+
+def readers_of(column: Column, ids: Sharded) -> dict[str, Sharded]:
+    readers, documents = {"input_ids": ids}, column.documents
     if documents is not None and (len(documents) != len(column) + 1 or (documents[1:] == documents[:-1]).any()):
         readers[DOCUMENT] = scalars(np.repeat(np.arange(len(documents) - 1), np.diff(documents)), column.index_file)
     if column.modes is not None:
         readers[MODE] = scalars(column.modes, column.index_file)
-    return ForeignContents(request.path, "megatron", schema_of("text", readers), readers)
+    return readers

@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Literal, get_args
 
 from tokenway.core.errors import DataError, brief, check_choice, check_int, suggest
+from tokenway.core.files.locations import Location
+from tokenway.core.files.urls import Url
 from tokenway.core.ragged import Array
 from tokenway.rows.kinds import KINDS, KindName
 from tokenway.store.columns.column import Column
@@ -16,11 +18,22 @@ from tokenway.store.columns.mapping import map_file
 from tokenway.store.columns.parsing import parse_pair
 
 BareDtype = Literal["uint8", "uint16", "uint32", "int32", "int64"]
+LEAST_CACHE_BYTES = 1 << 16
+
+
+@dataclass(frozen=True)
+class RemoteRequest:
+    """The arguments of `Store.open` for a URL."""
+
+    path: Url
+    split: str | None
+    cache: Path | None
+    cache_bytes: int | None
 
 
 @dataclass(frozen=True)
 class Request:
-    """The arguments of `Store.open`."""
+    """The arguments of `Store.open` for a local path."""
 
     path: Path
     split: str | None
@@ -58,15 +71,26 @@ class Request:
         return column
 
     def choose(self, splits: Sequence[str], exists: Callable[[str], bool]) -> str:
-        """The split asked for, or the only one."""
-        if self.split is None and len(splits) == 1:
-            return splits[0]
-        if self.split is None:
-            remedy = f"Choose one with split (--split): {', '.join(splits[:20])}."
-            raise DataError("this holds several sets", remedy, str(self.path))
-        if self.split not in splits and not exists(self.split):
-            raise DataError(f"there is no split {self.split!r}", suggest(self.split, splits[:20]), str(self.path))
-        return self.split
+        return choose_split(self.path, self.split, splits, exists)
+
+
+def choose_split(path: Location, split: str | None, splits: Sequence[str], exists: Callable[[str], bool]) -> str:
+    """The split asked for, or the only one."""
+    if split is None and len(splits) == 1:
+        return splits[0]
+    if split is None:
+        remedy = f"Choose one with split (--split): {', '.join(splits[:20])}."
+        raise DataError("this holds several sets", remedy, str(path))
+    if split not in splits and not exists(split):
+        raise DataError(f"there is no split {split!r}", suggest(split, splits[:20]), str(path))
+    return split
+
+
+def check_no_split(path: Location, split: str | None) -> None:
+    """For a store of our own."""
+    if split is not None:
+        remedy = "Leave out split. To make one, give a part from tw.split to tw.convert or tw.export."
+        raise DataError(f"the store has no split {split!r}", remedy, str(path))
 
 
 def check_split(split: object) -> None:

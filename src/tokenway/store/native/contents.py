@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import functools
 import os
 import stat
@@ -10,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from tokenway.core.errors import DataError
+from tokenway.core.files.locations import Location
 from tokenway.core.ragged import Array
 from tokenway.rows.located import Spans
 from tokenway.store.columns.column import Column
@@ -23,29 +25,22 @@ from tokenway.store.native.manifest import MANIFEST, ROW_FACTS, Manifest, Shard
 
 
 class NativeContents(Contents):
-    """Opening checks that every file is there and has its size. Shards are mapped when they are first read."""
+    """What the manifest and the rows' facts say, wherever the files lie."""
 
     format = "tokenway"
 
-    def __init__(self, folder: Path) -> None:
-        self.manifest = manifest = Manifest.read(folder)
-        _check_files(folder, manifest)
-        rows = [shard.rows for shard in manifest.shards]
+    def __init__(self, folder: Location, manifest: Manifest) -> None:
+        self.path, self.manifest = folder, manifest
+        readers = {name: self._reader(name, field.dtype) for name, field in manifest.schema.fields.items()}
+        super().__init__(folder, manifest.schema, readers)
+        self._facts = self._reader(ROW_FACTS, "int32")
 
-        def reader(name: str, dtype: str) -> Sharded:
-            return Sharded(rows, lambda number: open_column(folder, manifest.shards[number], name, dtype), dtype)
+    @abc.abstractmethod
+    def _reader(self, name: str, dtype: str) -> Sharded: ...
 
-        fields = manifest.schema.fields
-        super().__init__(folder, manifest.schema, {name: reader(name, field.dtype) for name, field in fields.items()})
-        self._facts = reader(ROW_FACTS, "int32")
-        self._facts_addresses = np.zeros(len(rows), np.int64)
-        self._disk = DiskWatch()
-
-    @property
-    def tokenizer_files(self) -> dict[str, bytes]:
-        """The files that the manifest lists, and no others that may lie beside them."""
-        folder = self.path / self.manifest.tokenizer["folder"]
-        return {name: (folder / name).read_bytes() for name in self.manifest.tokenizer_files}
+    @abc.abstractmethod
+    def _recorded_counts(self, shards: Array, rows: Array) -> Array:
+        """The trained tokens in the facts of these rows, each given by its shard and its number there."""
 
     @property
     def vocabulary_digest(self) -> str | None:
@@ -93,13 +88,37 @@ class NativeContents(Contents):
         return int(self._facts.column(shard)[0][2 * place + 1])
 
     def count_trained(self, indices: Array) -> Array:
+        if not self.schema.counted_fields:  # The index is read anyway, so this spares reading the facts.
+            return super().count_trained(indices)
+        return self._recorded_counts(*self._facts.find_all(indices))
+
+
+class LocalContents(NativeContents):
+    """Opening checks that every file is there and has its size. Shards are mapped when they are first read."""
+
+    path: Path
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder, Manifest.read(folder))
+        _check_files(folder, self.manifest)
+        self._facts_addresses = np.zeros(len(self.manifest.shards), np.int64)
+        self._disk = DiskWatch()
+
+    @property
+    def tokenizer_files(self) -> dict[str, bytes]:
+        """The files that the manifest lists, and no others that may lie beside them."""
+        folder = self.path / self.manifest.tokenizer["folder"]
+        return {name: (folder / name).read_bytes() for name in self.manifest.tokenizer_files}
+
+    def _reader(self, name: str, dtype: str) -> Sharded:
+        folder, shards = self.path, self.manifest.shards
+        return Sharded([shard.rows for shard in shards], lambda n: open_column(folder, shards[n], name, dtype), dtype)
+
+    def _recorded_counts(self, shards: Array, rows: Array) -> Array:
         from tokenway.store.columns.kernels import read_counts
 
-        if not self.schema.counted_fields:  # The index is read anyway, so this spares a page of facts for each row.
-            return super().count_trained(indices)
-        shards, rows = self._facts.find_all(indices)
         for shard in set(shards[self._facts_addresses[shards] == 0].tolist()):
-            self._facts_addresses[shard] = self._facts.column(shard).data.ctypes.data
+            self._facts_addresses[shard] = self._facts.column(shard).data[:].ctypes.data
         if self._disk.is_cold(len(rows)):
             addresses = self._facts_addresses[shards] + 8 * rows
             self._disk.announced(Spans(addresses, np.full(len(rows), 2), self._facts.dtype, self))
@@ -108,10 +127,11 @@ class NativeContents(Contents):
         return counts
 
 
-def open_column(folder: Path, shard: Shard, name: str, dtype: str) -> Column:
-    """Only the header and the files' sizes are checked."""
-    prefix = f"{folder}/{shard.prefix}.{name}"
-    column = parse_pair(map_file(Path(f"{prefix}.idx")), map_file(Path(f"{prefix}.bin")), prefix)
+def open_column(folder: Location, shard: Shard, name: str, dtype: str) -> Column:
+    """Only the header and the files' sizes are checked. Files behind a URL are downloaded whole, past the cache."""
+    files = [folder / f"{shard.prefix}.{name}.{suffix}" for suffix in ("idx", "bin")]
+    index, data = (map_file(f) if isinstance(f, Path) else np.frombuffer(f.read_bytes(), np.uint8) for f in files)
+    column = parse_pair(index, data, f"{folder}/{shard.prefix}.{name}")
     if name == ROW_FACTS:
         rows, size = 1, 8 * shard.rows
     else:

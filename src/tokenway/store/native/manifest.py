@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, NotRequired, TypedDict
 
 import msgspec
 
 from tokenway.core.errors import DataError
 from tokenway.core.files.checksums import FileFacts, digest
+from tokenway.core.files.locations import Location
+from tokenway.core.files.urls import Url
 from tokenway.rows.model import ModelFacts
 from tokenway.rows.schema import Schema
 from tokenway.rows.serialized import oldest_version, schema_from_json, schema_to_json
@@ -27,6 +28,7 @@ OUR_NAMES = re.compile(
 )
 
 _FILE_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)*")  # Nothing that leaves the folder.
+_PIECES = "piece_checksums"  # In the file they stand in `recognised`, where older releases pass over them.
 
 Count = Annotated[int, msgspec.Meta(ge=0)]
 
@@ -41,13 +43,17 @@ class Stretch(NamedTuple):
 
 @dataclass(frozen=True)
 class Shard:
-    """Some consecutive rows. `files` is keyed by what follows the prefix and a dot, such as `input_ids.bin`."""
+    """Some consecutive rows. `files` is keyed by what follows the prefix and a dot, such as `input_ids.bin`.
+
+    `pieces` has the checksums of a `.bin`'s pieces, under that of the whole file. Earlier releases wrote none.
+    """
 
     prefix: str
     rows: Annotated[int, msgspec.Meta(gt=0, lt=2**30)]
     tokens: Count
     files: dict[str, FileFacts]
     stretches: list[Stretch]
+    pieces: dict[str, str] = field(default_factory=dict)
 
     def file_names(self) -> dict[str, FileFacts]:
         return {f"{self.prefix}.{suffix}": facts for suffix, facts in self.files.items()}
@@ -135,15 +141,19 @@ class Manifest(_Body):
         header = {"format": "tokenway", "version": version, "schema": msgspec.Raw(schema_to_json(self.schema, version))}
         body = {name: value for name, value in vars(self).items() if name != "schema"}
         body["tokenizer"] = self.tokenizer | ({"model": self.schema.model} if self.schema.model else {})
+        body["shards"] = [{key: value for key, value in vars(one).items() if key != "pieces"} for one in self.shards]
+        if pieces := {whole: parts for shard in self.shards for whole, parts in shard.pieces.items()}:
+            body["recognised"] = self.recognised | {_PIECES: pieces}
         return msgspec.json.encode(header | body, enc_hook=list) + b"\n"
 
     @classmethod
-    def read(cls, folder: Path) -> Manifest:
+    def read(cls, folder: Location) -> Manifest:
         path = folder / MANIFEST
-        if path.stat().st_size > MAX_MANIFEST_BYTES:
+        if (size := path.stat().st_size) > MAX_MANIFEST_BYTES:
             raise damaged(path, f"the manifest is over {MAX_MANIFEST_BYTES >> 30} GiB")
+        text = path.read_range(0, size) if isinstance(path, Url) else path.read_bytes()
         try:
-            return cls._parse(path.read_bytes())
+            return cls._parse(text)
         except DataError as error:
             raise error.at(path) from None
         except (ValueError, RecursionError) as error:
@@ -157,6 +167,9 @@ class Manifest(_Body):
             raise DataError(cause, "Upgrade Tokenway.")
         schema = schema_from_json(bytes(header.schema), header.version)
         body = msgspec.json.decode(text, type=_Body)
+        if pieces := msgspec.convert(body.recognised.pop(_PIECES, {}), dict[str, str]):
+            for shard in body.shards:
+                shard.pieces.update({whole: pieces[whole] for _, whole in shard.files.values() if whole in pieces})
         manifest = cls(schema=replace(schema, model=body.tokenizer.pop("model", None)), **vars(body))
         manifest._check()
         return manifest

@@ -57,9 +57,11 @@ class ShardWriter:
         facts.append(Ragged.from_lengths(np.concatenate(self._facts), [2 * self.rows]))
         columns = {**self._columns, ROW_FACTS: facts}
         files: dict[str, FileFacts] = {}
+        pieces: dict[str, str] = {}
         for name, column in columns.items():
             files |= {f"{name}.{suffix}": written for suffix, written in column.close().items()}
+            pieces |= column.pieces()
         prefix = f"{self._number}-{digest(files)[:12]}"
         for suffix in files:
             Path(f"{self._stem}.{suffix}").rename(self._stem.with_name(f"{prefix}.{suffix}"))
-        return Shard(prefix, self.rows, self.tokens, files, [])
+        return Shard(prefix, self.rows, self.tokens, files, [], pieces)

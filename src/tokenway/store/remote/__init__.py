@@ -1,0 +1,1 @@
+"""Stores behind a URL, which are read through a cache on the node."""
