@@ -111,3 +111,55 @@ def test_chats_of_different_templates_are_mixed_only_if_the_caller_allows_it(tmp
     with pytest.raises(tw.DataError, match=r"source 2: .* another template than those of source 1.*any_template"):
         tw.mix([text, first, tw.pack(other, 64)])
     assert len(tw.mix([tw.mix([first, other], any_template=True), text])) == 3
+
+
+def test_weights_can_count_tokens():
+    sources = [counting([40, 60] * 5), counting([2, 8] * 20), counting([9])]
+    mixed = tw.mix(sources, [1, 3, 0], by="tokens", size=310)
+    assert mixed.counts == [10, 300, 0]
+    assert mixed.table() == [(10, 500, 10, 500, 1.0), (40, 200, 300, 1500, 7.5), (1, 9, 0, 0, 0.0)]
+    assert [use.epochs for use in mixed.table(310 * 3 + 155)] == [3.5, 26.25, 0.0]
+    assert tw.mix(sources, by="tokens").counts == [10, 40, 1]
+    cut = tw.Loader(mixed, length=20, overflow="cut").rows
+    assert [use.drawn_tokens for use in cut.table()] == [480, 1430, 0]
+
+
+@pytest.mark.parametrize("options", [{}, {"shuffle": False}, {"shuffle_block": 16}])
+def test_phases_change_the_weights_and_each_source_goes_on_through_them(options):
+    phases = [(100, [1, 0, 1]), (61, [0, 1, 0]), (200, [1, 2, 7])]
+    mixed = tw.mix([marked(*source) for source in enumerate([30, 500, 45])], phases=phases)
+    assert mixed.phase_counts == [[50, 0, 50], [0, 61, 0], [20, 40, 140]] and len(mixed) == 361
+    loader = tw.Loader(mixed, 1, **options)
+    drawn = np.concatenate([batch["input_ids"] for _ in range(2) for batch in loader])
+    for epoch in drawn[:, 0].reshape(2, -1):
+        assert [np.bincount(part, minlength=3).tolist() for part in np.split(epoch, [100, 161])] == mixed.phase_counts
+    for number, size in enumerate([30, 500, 45]):
+        rows = drawn[drawn[:, 0] == number, 1].tolist()
+        assert all(len(set(turn := rows[at : at + size])) == len(turn) for at in range(0, len(rows), size))
+    for rows in (0, 1, 130, 250, 361, 700):
+        drawn_rows = [use.drawn_rows for use in loader.rows.table(rows)]
+        assert drawn_rows == np.bincount(drawn[:rows, 0], minlength=3).tolist()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"by": "token"}, "tokens"),
+        ({"phases": []}, "pairs"),
+        ({"phases": [1, 2]}, "pairs"),
+        ({"phases": [(5, [1, 1]), (5, [1])]}, "phase 1: there are 2 sources"),
+        ({"phases": [(5, [1, 1]), (0.5, [1, 1])]}, "phase 1: size"),
+        ({"phases": [(5, [1, 1]), (2, [1, 99])]}, "phase 1, source 0: it would get none"),
+        ({"phases": [(2 * 10**9, [1, 1])] * 2}, "sum of the phases"),
+        ({"phases": [(5, [1, 1])], "size": 5}, "their own weights"),
+    ],
+)
+def test_bad_phases_are_refused(options, message):
+    with pytest.raises(tw.DataError, match=message):
+        tw.mix([marked(0, 3), marked(1, 3)], **options)
+
+
+@pytest.mark.parametrize("view", [tw.pack, tw.windows, lambda rows: tw.mix([rows])])
+def test_a_view_that_would_lose_the_phases_is_refused(view):
+    with pytest.raises(tw.DataError, match=r"phases.* would be lost"):
+        view(tw.mix([marked(0, 3), marked(1, 3)], phases=[(5, [1, 0]), (5, [0, 1])]))

@@ -11,7 +11,7 @@ import numpy as np
 from tokenway.batching.collate.collator import Collator
 from tokenway.batching.collate.options import SETTINGS, BatchOptions, LayoutName
 from tokenway.batching.order.cursor import Cursor
-from tokenway.batching.order.order import ORDER_OPTIONS, Order, OrderOptions, OrderSettings, Rows, Steps
+from tokenway.batching.order.order import ORDER_OPTIONS, OrderOptions, OrderSettings, Rows, Steps
 from tokenway.batching.prefetch import prefetched, small_at_first
 from tokenway.core.errors import DataError, check_int, check_options, import_extra
 from tokenway.core.ragged import Array, Ragged
@@ -72,8 +72,7 @@ class Loader(Cursor, Generic[ArrayT]):
         **options: see `LoaderOptions`.
 
     Attributes:
-        rows: the view that is loaded, after the overflow rule.
-        losses: what was dropped or cut to make it.
+        losses: what was dropped or cut to make `rows`.
     """
 
     batch_sampler = None  # Lightning reads this from whatever has a `sampler`.
@@ -151,18 +150,28 @@ class Loader(Cursor, Generic[ArrayT]):
             consumed_samples=consumed_samples,
             **ordering,
         )
-        view = self.rows = collator.limits.fit(given, max_tokens)
-        self.losses = view.losses
-        facts = Rows(
+        super().__init__(collator.limits.fit(given.regrouped() if settings.block else given, max_tokens), settings)
+        self.losses = self.rows.losses
+
+    def _describe(self, view: View | None) -> Rows:
+        assert view is not None
+        collator = self._collator
+        return Rows(
             len(view),
             view.shuffled,
             lengths=lambda indices, epoch: view.sizes(indices, epoch).sum(axis=0),
             costs=lambda indices, epoch: collator.limits.costs(view, indices, epoch),
             is_padded=collator.layout.pads_rows,
             has_filler=True,
+            stripe_turns=view.stripe_turns,
             ahead=max(min(_ROWS_AHEAD, _TOKENS_AHEAD // (view.length or 1)), 1),
         )
-        super().__init__(Order(facts, settings), settings.consumed_samples, lambda: view.fingerprint)
+
+    @property
+    def rows(self) -> View:
+        """The view that is loaded: after the overflow rule, `shuffle_block` and any remix."""
+        assert self._view is not None
+        return self._view
 
     @property
     def dataset(self) -> View:

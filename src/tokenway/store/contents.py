@@ -54,6 +54,10 @@ class Contents(abc.ABC):
     @abc.abstractmethod
     def fingerprint(self) -> str: ...
 
+    @property
+    def tokens(self) -> int:
+        return sum(int(self.readers[sequence.ids].lengths().sum()) for sequence in self.schema.rules.sequences)
+
     @abc.abstractmethod
     def source(self, row: int) -> Source: ...
 

@@ -170,6 +170,11 @@ class Store:
         """Depends on the rows' contents and order, and not on where the store lies."""
         return self.contents.fingerprint
 
+    @property
+    def tokens(self) -> int:
+        """The tokens in all the rows."""
+        return self.contents.tokens
+
     def source(self, index: int) -> Source:
         """The file and the line that a row came from."""
         return self.contents.source(self._position(index))

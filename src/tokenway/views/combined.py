@@ -19,7 +19,7 @@ from tokenway.rows.pieces import Pieces
 from tokenway.rows.reading.settle import Alignments
 from tokenway.rows.schema import Schema
 from tokenway.views.inputs import RowsLike, as_view
-from tokenway.views.view import View
+from tokenway.views.view import StoredRow, View
 
 
 def checked_sources(
@@ -71,6 +71,10 @@ class Combined(View):
         self.losses = Losses.total(source.losses for source in sources)
 
     @abc.abstractmethod
+    def sources_of(self, indices: Array | Sequence[int]) -> Array:
+        """The number of the source of each row, such as those of `batch.rows`; -1 for filler."""
+
+    @abc.abstractmethod
     def _draw(self, indices: Array, epoch: int) -> Iterator[tuple[View, Array, Array, int]]:
         """Groups of rows: their source, their places in `indices`, their numbers in the source, and its epoch."""
 
@@ -108,6 +112,13 @@ class Combined(View):
             return sizes.sum(axis=0, keepdims=True) if self.form.is_packed else sizes
 
         return self._ask(np.arange(len(self)) if indices is None else indices, epoch, measure)
+
+    def stored_rows(self, indices: Array, epoch: int = 0) -> list[list[StoredRow]]:
+        numbers, found = self.sources_of(indices).tolist(), {}
+        for source, places, rows, turn in self._draw(indices, epoch):
+            for place, stored in zip(places.tolist(), source.stored_rows(rows, turn), strict=True):
+                found[place] = [one._replace(source=numbers[place]) for one in stored]
+        return [found[place] for place in range(len(indices))]
 
     @functools.cached_property
     def most_lines(self) -> int:

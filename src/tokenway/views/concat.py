@@ -14,7 +14,7 @@ from tokenway.rows.reading.settle import Alignments
 from tokenway.views.combined import Combined, checked_sources
 from tokenway.views.epochs import SharedEpoch
 from tokenway.views.inputs import RowsLike
-from tokenway.views.view import View
+from tokenway.views.view import View, order_of
 
 
 @strict_options
@@ -72,6 +72,21 @@ class Concat(Combined):
             parts.append(Ragged(records.values + first, records.offsets))
             first += int(records.values.max(initial=0)) + 1
         return Ragged.concatenate(parts)
+
+    @functools.cached_property
+    def tokens(self) -> int:
+        return sum(source.tokens for source in self._sources)
+
+    @functools.cached_property
+    def stored_order(self) -> Array | None:
+        if all(source.stored_order is None for source in self._sources):
+            return None
+        places = [source.stored_places(np.arange(len(source))) for source in self._sources]
+        return order_of(np.concatenate(places) + np.repeat(self.offsets[:-1], np.diff(self.offsets)))
+
+    def regrouped(self) -> View:
+        sources = [source.regrouped() for source in self._sources]
+        return self if sources == self._sources else Concat(sources)
 
     def _identity(self) -> list[object]:
         return ["concat", [source.fingerprint for source in self._sources]]

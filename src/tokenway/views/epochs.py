@@ -8,6 +8,7 @@ import traceback
 from collections.abc import Collection
 
 from tokenway.core.errors import DataError
+from tokenway.views.plans.course import Arrangement
 
 _TRAINERS = ("accelerate.data_loader", "transformers.trainer", "lightning", "pytorch_lightning")
 _UNSET = -1
@@ -19,14 +20,15 @@ _REMEDY = (
 
 
 class RowInEpoch(int):
-    """A row's number that carries its epoch to whichever process reads it."""
+    """A row's number that carries its epoch, and any arrangement of its view, to whichever process reads it."""
 
     epoch: int
+    arrangement: Arrangement | None
 
     @classmethod
-    def of(cls, row: int, epoch: int) -> RowInEpoch:
+    def of(cls, row: int, epoch: int, arrangement: Arrangement | None = None) -> RowInEpoch:
         number = cls(row)
-        number.epoch = epoch
+        number.epoch, number.arrangement = epoch, arrangement
         return number
 
 

@@ -12,7 +12,7 @@ from tokenway.rows import overflow
 from tokenway.rows.batch import Losses
 from tokenway.rows.located import Spans
 from tokenway.rows.pieces import Pieces, round_up
-from tokenway.views.view import View, records_at
+from tokenway.views.view import StoredRow, View, order_of, records_at
 
 _TOKENS_AT_ONCE = 1 << 22
 
@@ -79,6 +79,13 @@ class Fitted(View):
 
     def records(self) -> Ragged:
         return records_at(self._source, self._origins)
+
+    def stored_rows(self, indices: Array, epoch: int = 0) -> list[list[StoredRow]]:
+        return self._source.stored_rows(self._origins[indices])
+
+    @functools.cached_property
+    def stored_order(self) -> Array | None:
+        return order_of(self._source.stored_places(self._origins))
 
     def pieces(self, indices: Array, epoch: int = 0) -> Pieces:
         rows = self._origins[indices]

@@ -40,5 +40,7 @@ def check_examples(view: View, is_allowed: bool, action: str, remedy: str) -> No
     """Each row must be one example, of a kind for which `action` is allowed."""
     if view.form.is_packed or view.form.is_joined:
         raise DataError(f"packs and windows can't be {action} again", "Give the rows that they were made from.")
+    if view.has_phases:
+        raise DataError(f"the phases of a mix would be lost if its rows were {action}", "Do that to each source.")
     if not is_allowed:
         raise DataError(f"{view.schema.kind} rows can't be {action}", remedy)

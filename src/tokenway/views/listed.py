@@ -16,7 +16,7 @@ from tokenway.rows.pieces import Pieces, count_labels, sum_by, values_of
 from tokenway.rows.reading.columns import checked_ids, pad_nested
 from tokenway.rows.reading.dicts import Parsed
 from tokenway.rows.schema import Schema
-from tokenway.views.view import View
+from tokenway.views.view import StoredRow, View
 
 
 class Listed(View):
@@ -48,6 +48,9 @@ class Listed(View):
 
     def sizes(self, indices: Array | None = None, epoch: int = 0) -> Array:
         return self._sizes if indices is None else self._sizes[:, indices]
+
+    def stored_rows(self, indices: Array, epoch: int = 0) -> list[list[StoredRow]]:
+        return [[StoredRow(None, row)] for row in indices.tolist()]
 
     @functools.cached_property
     def _sizes(self) -> Array:

@@ -17,8 +17,10 @@ from tokenway.rows.pieces import Pieces, round_up, sum_by
 from tokenway.rows.reading.settle import Alignments
 from tokenway.views.fitted import fit_rows
 from tokenway.views.inputs import RowsLike, as_view, check_examples
-from tokenway.views.pack_plan import plan_packs
-from tokenway.views.view import View, records_at
+from tokenway.views.plans.blocks import NEIGHBOURS, shuffled_among_neighbours
+from tokenway.views.plans.neighbours import pack_neighbours
+from tokenway.views.plans.packs import plan_packs
+from tokenway.views.view import StoredRow, View, records_at, stored_rows_at
 
 
 @strict_options
@@ -62,20 +64,30 @@ class Pack(View):
         fill: the share of the rows' room that real tokens take.
     """
 
-    def __init__(self, source: View, length: int, seed: int, overflow: str, multiple_of: int) -> None:
-        self._remake = functools.partial(Pack, source, length, seed, overflow, multiple_of)
+    _remake: functools.partial[Pack]
+
+    def __init__(
+        self, source: View, length: int, seed: int, overflow: str, multiple_of: int, *, is_regrouped: bool = False
+    ) -> None:
+        self._remake = functools.partial(Pack, source, length, seed, overflow, multiple_of, is_regrouped=is_regrouped)
         self._source = fit_rows(source, length, overflow, together=True, multiple=multiple_of)
         self._is_fitted = self._source is not source
         self._derive_from(self._source)
         self.form = self.form._replace(is_packed=True, has_packs=True)
         self._settings, self._order_seed = [length, seed, multiple_of], seed_for("pack order", seed)
-        self.length = length
+        self.length, self._is_regrouped = length, is_regrouped
         sizes = self._source.sizes()
         room = np.maximum(round_up(sizes.astype(np.int64), multiple_of).sum(axis=0), multiple_of)
-        order = shuffled(np.arange(len(room)), len(room), seed_for("pack rows", seed))
-        self._plan = plan_packs(room, order, length)
+        places, rows_seed = np.arange(len(room)), seed_for("pack rows", seed)
+        if is_regrouped:
+            group = -(-NEIGHBOURS * length * len(room) // int(room.sum()))
+            order = self._source.in_stored_order(shuffled_among_neighbours(places, len(room), group, rows_seed, 0))
+            self._plan = pack_neighbours(room, order, length, NEIGHBOURS * length)
+        else:
+            self._plan = plan_packs(room, shuffled(places, len(room), rows_seed), length)
         self._example_tokens = sizes.sum(axis=0, dtype=np.int32)
-        self.fill = int(sizes.sum()) / max(len(self) * length, 1)
+        self.tokens = int(sizes.sum())
+        self.fill = self.tokens / max(len(self) * length, 1)
 
     def __len__(self) -> int:
         return len(self._plan)
@@ -101,9 +113,23 @@ class Pack(View):
         examples = self._examples(np.arange(len(self)))
         return records_at(self._source, examples.values, examples.offsets)
 
+    def stored_rows(self, indices: Array, epoch: int = 0) -> list[list[StoredRow]]:
+        examples = self._examples(indices)
+        return stored_rows_at(self._source, examples.values, examples.offsets)
+
+    @property
+    def stored_order(self) -> None:
+        if not self._is_regrouped and len(self):
+            cause = "shuffle_block packs neighbours together, and can't once some packs have been picked out"
+            raise DataError(cause, "Split or slice the rows first, and then pack them.")
+
+    def regrouped(self) -> View:
+        return self if self._is_regrouped or not len(self) else self._remake(is_regrouped=True)
+
     def _identity(self) -> list[object]:
-        return ["pack", self._source.fingerprint, *self._settings]
+        return ["regrouped pack" if self._is_regrouped else "pack", self._source.fingerprint, *self._settings]
 
     def _examples(self, indices: Array) -> Ragged:
-        # The plan runs from long examples to short ones, which would be a poor order to train in.
-        return Spans.of(self._plan, shuffled(indices, len(self), self._order_seed)).read()
+        # `plan_packs` runs from long examples to short ones, which would be a poor order to train in.
+        places = indices if self._is_regrouped else shuffled(indices, len(self), self._order_seed)
+        return Spans.of(self._plan, places).read()

@@ -10,7 +10,7 @@ from tokenway.core.errors import DataError
 from tokenway.core.ragged import Array, Ragged
 from tokenway.rows.located import MappedRows
 from tokenway.rows.pieces import Pieces
-from tokenway.views.view import View
+from tokenway.views.view import StoredRow, View
 
 # A table of lengths is quicker than locating rows, but takes memory: so it is kept for those who ask for many at once.
 _TABLE_ROWS_FOR_EACH = 512
@@ -53,6 +53,13 @@ class Stored(View):
     def records(self) -> Ragged | None:
         starts = self._rows.record_starts() if hasattr(self._rows, "record_starts") else None
         return None if starts is None else Ragged(np.cumsum(starts), np.arange(len(self) + 1))
+
+    @functools.cached_property
+    def tokens(self) -> int:
+        return self._rows.tokens if hasattr(self._rows, "tokens") else super().tokens
+
+    def stored_rows(self, indices: Array, epoch: int = 0) -> list[list[StoredRow]]:
+        return [[StoredRow(self._rows, row)] for row in indices.tolist()]
 
     def _identity(self) -> list[object]:
         return ["store", self._rows.fingerprint]

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import abc
 import functools
+import itertools
 import json
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import SupportsIndex, overload
+from typing import NamedTuple, SupportsIndex, overload
 
 import numpy as np
 import xxhash
@@ -21,6 +22,16 @@ from tokenway.rows.pieces import Pieces
 from tokenway.rows.reading.dicts import row_of
 from tokenway.rows.schema import Schema
 from tokenway.views.epochs import RowInEpoch, SharedEpoch
+from tokenway.views.plans.blocks import shuffled_in_blocks
+from tokenway.views.plans.course import Arrangement
+
+
+class StoredRow(NamedTuple):
+    """A row of a store, or of a list (None), and the source of the outermost mix or concatenation that it came by."""
+
+    store: MappedRows | None
+    row: int
+    source: int | None = None
 
 
 class View(abc.ABC):
@@ -31,6 +42,7 @@ class View(abc.ABC):
         losses: what was dropped or cut to make these rows.
         length: the most tokens in a row, for packs and windows.
         stores: those that the rows come from; None if some come from a list.
+        has_phases: the rows follow a schedule of weights, which only their own shuffle keeps.
     """
 
     schema: Schema
@@ -38,8 +50,10 @@ class View(abc.ABC):
     losses = Losses()
     length: int | None = None
     stores: Sequence[MappedRows] | None = None
+    has_phases = False
     _epoch: SharedEpoch | None = None  # Only rows that change with the epoch have one.
     _remake: Callable[[], View]
+    _last_arranged: tuple[Arrangement, View] | None = None
 
     @abc.abstractmethod
     def __len__(self) -> int: ...
@@ -57,12 +71,21 @@ class View(abc.ABC):
         """`[sequences, rows]`: the tokens of these rows, or of all. Two for a pair, and one total for a pack."""
 
     @abc.abstractmethod
+    def stored_rows(self, indices: Array, epoch: int = 0) -> list[list[StoredRow]]:
+        """For each of these rows, those of stores or lists that it is made of. No token is read."""
+
+    @abc.abstractmethod
     def _identity(self) -> list[object]:
         """JSON that decides every row. Saved states depend on it, so it must never change for the same rows."""
 
     @functools.cached_property
     def fingerprint(self) -> str:
         return xxhash.xxh3_64_hexdigest(json.dumps(self._identity()).encode())
+
+    @functools.cached_property
+    def tokens(self) -> int:
+        """The tokens in all the rows."""
+        return int(self.sizes().sum())
 
     def _derive_from(self, source: View) -> None:
         """Starts as `source` is in its first epoch."""
@@ -96,9 +119,42 @@ class View(abc.ABC):
         """For each row, numbers for the records that it comes from. None if each row is a record of its own."""
         return None
 
-    def shuffled(self, positions: Array, seed: int, epoch: int) -> Array:
-        """The rows at `positions` of a shuffled epoch."""
-        return shuffled(positions, len(self), seed, epoch)
+    def shuffled(self, positions: Array, seed: int, epoch: int | Array, block: int = 0) -> Array:
+        """The rows at `positions` of a shuffled epoch; with `block`, of one that uses so many rows at a time."""
+        if not block:
+            return shuffled(positions, len(self), seed, epoch)
+        return self.in_stored_order(shuffled_in_blocks(positions, len(self), self.tokens, block, seed, epoch))
+
+    def stripe_turns(self, positions: Array, epoch: int | Array) -> Array:
+        """What `stripe_keys` takes for these positions of an epoch that is shuffled in blocks."""
+        return positions
+
+    @property
+    def stored_order(self) -> Array | None:
+        """The rows' numbers in the order in which their tokens lie. None if that is their own order."""
+        return None
+
+    def in_stored_order(self, places: Array) -> Array:
+        """The rows at these places of `stored_order`."""
+        order = self.stored_order
+        return places if order is None else order[places]
+
+    def stored_places(self, indices: Array) -> Array:
+        """Where these rows are in `stored_order`."""
+        order = self.stored_order
+        return indices if order is None else np.argsort(order)[indices]
+
+    def regrouped(self) -> View:
+        """The same data in rows that each lie in one place: packs and windows are made again, of neighbours."""
+        return self
+
+    def arranged(self, arrangement: Arrangement) -> View:
+        """These rows as an order with `shuffle_block`, or after a remix, needs them. Otherwise it is this view."""
+        if not arrangement.block:
+            return self
+        view = self.regrouped()
+        view.in_stored_order(np.arange(0))  # Rows that have no such order are refused now, not at the first batch.
+        return view
 
     def map_sources(self, change: Callable[[View], View]) -> View:
         """These rows after `change`, which a mix applies to each of its sources so that its weights still hold."""
@@ -123,6 +179,10 @@ class View(abc.ABC):
         """A row, as a dict of new arrays; or for a slice, a view of those rows."""
         if isinstance(index, slice):
             return Subset(self, range(len(self))[index], None)
+        if isinstance(index, RowInEpoch) and index.arrangement:
+            if not self._last_arranged or self._last_arranged[0] != index.arrangement:
+                self._last_arranged = index.arrangement, self.arranged(index.arrangement)
+            return self._last_arranged[1][RowInEpoch.of(index, index.epoch)]
         row = operator.index(index)
         if not -len(self) <= row < len(self):
             raise IndexError(f"row {index} is outside the {len(self)} rows")
@@ -151,6 +211,17 @@ def records_at(source: View, rows: Array, bounds: Array | None = None) -> Ragged
     known = source.records()
     each = Ragged(rows, np.arange(len(rows) + 1)) if known is None else known.take(rows)
     return each if bounds is None else Ragged(each.values, each.offsets[bounds])
+
+
+def stored_rows_at(source: View, rows: Array, bounds: Array) -> list[list[StoredRow]]:
+    """`stored_rows` for rows that are each made of the source's `rows` between two `bounds`."""
+    each = source.stored_rows(rows)
+    return [list(itertools.chain(*each[start:stop])) for start, stop in itertools.pairwise(bounds.tolist())]
+
+
+def order_of(places: Array) -> Array | None:
+    """`stored_order`, from a number for each row that grows with where it lies."""
+    return None if (places[:-1] <= places[1:]).all() else np.argsort(places, kind="stable")
 
 
 class Subset(View):
@@ -185,6 +256,13 @@ class Subset(View):
         if isinstance(self._chosen, range) and self._source.records() is None:
             return None
         return records_at(self._source, self.indices)
+
+    def stored_rows(self, indices: Array, epoch: int = 0) -> list[list[StoredRow]]:
+        return self._source.stored_rows(self._in_source(indices))
+
+    @functools.cached_property
+    def stored_order(self) -> Array | None:
+        return order_of(self._source.stored_places(self.indices))
 
     def _identity(self) -> list[object]:
         chosen = self._chosen

@@ -18,7 +18,8 @@ from tokenway.rows.pieces import Pieces, sum_by
 from tokenway.rows.reading.settle import Alignments
 from tokenway.views.epochs import SharedEpoch
 from tokenway.views.inputs import RowsLike, as_view, check_examples
-from tokenway.views.view import View, records_at
+from tokenway.views.plans.blocks import NEIGHBOURS, shuffled_among_neighbours
+from tokenway.views.view import StoredRow, View, records_at, stored_rows_at
 
 _DOCUMENTS_AT_ONCE = 1 << 20
 
@@ -77,13 +78,15 @@ class _Parts(NamedTuple):
 
 
 class Windows(View):
+    """Equal rows, cut from joined documents. With a `group`, only so many neighbours are shuffled together."""
+
     length: int
 
-    def __init__(self, source: View, length: int, seed: int, switches: _Switches) -> None:
-        self._remake = functools.partial(Windows, source, length, seed, switches)
+    def __init__(self, source: View, length: int, seed: int, switches: _Switches, group: int = 0) -> None:
+        self._remake = functools.partial(Windows, source, length, seed, switches, group)
         self._derive_from(source)
         self._source, self.length, self._switches = source, length, switches
-        self._given_seed, self._seed = seed, seed_for("windows", seed)
+        self._given_seed, self._seed, self._group = seed, seed_for("windows", seed), group
         self.form = self.form._replace(
             is_joined=True, is_packed=switches.reset_position_ids, changes_by_epoch=switches.shuffle
         )
@@ -98,6 +101,7 @@ class Windows(View):
             raise DataError(cause, "Use a smaller length, or keep_tail=True.")
         tail = max(self._tokens - self._count * length - 1, 0)
         self.losses = source.losses._replace(tokens=source.losses.tokens + tail)
+        self.tokens = min(self._tokens, self._count * length)
         self._offsets: dict[int, Array] = {}
 
     def __len__(self) -> int:
@@ -147,10 +151,30 @@ class Windows(View):
         parts = self._parts(np.arange(len(self)), 0)
         return records_at(self._source, parts.documents, parts.bounds)
 
+    def stored_rows(self, indices: Array, epoch: int = 0) -> list[list[StoredRow]]:
+        parts = self._parts(indices, epoch)
+        return stored_rows_at(self._source, parts.documents, parts.bounds)
+
+    @property
+    def stored_order(self) -> None:
+        if not self._group and (self._switches.shuffle or self._source.stored_order is not None):
+            cause = "shuffle_block needs windows of neighbours, and can't remake those that were picked out or fixed"
+            raise DataError(cause, "Split or slice the documents first, and then cut windows with shuffle=True.")
+
+    def regrouped(self) -> View:
+        if self._group or not self._switches.shuffle:
+            return self
+        group = -(-NEIGHBOURS * len(self._source) // len(self))
+        return Windows(self._source, self.length, self._given_seed, self._switches, group)
+
     def _identity(self) -> list[object]:
-        return ["windows", self._source.fingerprint, self.length, self._given_seed, *self._switches]
+        name = "regrouped windows" if self._group else "windows"
+        return [name, self._source.fingerprint, self.length, self._given_seed, *self._switches]
 
     def _documents(self, places: Array, epoch: int) -> Array:
+        if self._group:
+            places = shuffled_among_neighbours(places, len(self._source), self._group, self._seed, epoch)
+            return self._source.in_stored_order(places)
         return shuffled(places, len(self._source), self._seed, epoch) if self.form.changes_by_epoch else places
 
     def _document_offsets(self, epoch: int) -> Array:

@@ -11,14 +11,17 @@ import numpy as np
 import xxhash
 
 from tokenway.batching.order.cursor import Cursor
-from tokenway.batching.order.order import ORDER_OPTIONS, Order, OrderOptions, OrderSettings, Rows
+from tokenway.batching.order.order import ORDER_OPTIONS, OrderOptions, OrderSettings, Rows
 from tokenway.core.errors import DataError, brief, check_int, check_options
 from tokenway.core.ragged import Array
 from tokenway.core.shuffle import shuffled
 from tokenway.rows.located import MappedRows
 from tokenway.views.epochs import RowInEpoch, is_called_from
 from tokenway.views.inputs import as_view
+from tokenway.views.plans.blocks import shuffled_in_blocks
 from tokenway.views.view import View
+
+_TYPICAL_ROW_TOKENS = 1024  # For `shuffle_block`, where the rows are not ours.
 
 
 class BatchOrder(Cursor):
@@ -69,6 +72,21 @@ class BatchOrder(Cursor):
         if given is None and view is None and (settings.max_tokens or settings.group_by_length or settings.balance):
             raise DataError("max_tokens, group_by_length and balance need the rows' lengths", "Give lengths.")
 
+        if (
+            given is not None
+            and view is not None
+            and settings.block
+            and view.regrouped().fingerprint != view.fingerprint
+        ):
+            raise DataError("shuffle_block makes these rows anew, so their lengths change", "Leave out lengths.")
+        self._size, self._lengths, self._is_padded = size, given, bool(padded)
+        self._dataset = view
+        super().__init__(view.regrouped() if view is not None and settings.block else view, settings)
+        self._start = (self.epoch, self.position)
+
+    def _describe(self, view: View | None) -> Rows:
+        given, size = self._lengths, self._size if view is None else len(view)
+
         def measure(rows: Array, epoch: int) -> Array:
             if given is not None:
                 return given[rows].astype(np.int64)
@@ -76,23 +94,31 @@ class BatchOrder(Cursor):
             return view.sizes(rows, epoch).sum(axis=0)
 
         def cost(rows: Array, epoch: int) -> Array:
-            if given is not None or view is None or not padded:
+            if given is not None or view is None or not self._is_padded:
                 return measure(rows, epoch)
             sizes = view.sizes(rows, epoch)
             return view.longest(sizes, rows, epoch) * view.most_lines  # A pair's sides are padded alike.
 
-        def permute(positions: Array, seed: int, epoch: int) -> Array:
-            return shuffled(positions, size, seed, epoch) if view is None else view.shuffled(positions, seed, epoch)
+        def permute(positions: Array, seed: int, epoch: int, block: int) -> Array:
+            if view is not None:
+                return view.shuffled(positions, seed, epoch, block)
+            if block:
+                return shuffled_in_blocks(positions, size, size * _TYPICAL_ROW_TOKENS, block, seed, epoch)
+            return shuffled(positions, size, seed, epoch)
 
-        def fingerprint() -> str | None:
-            if given is not None and settings.group_by_length:
-                return xxhash.xxh3_64_hexdigest(given.astype(np.int64).data)
-            return None if view is None else view.fingerprint
+        def turns(positions: Array, epoch: int) -> Array:
+            return positions if view is None else view.stripe_turns(positions, epoch)
 
-        order = Order(Rows(size, permute, measure, cost, bool(padded), has_filler=False), settings)
-        super().__init__(order, settings.consumed_samples, fingerprint)
-        self._changes_by_epoch = view is not None and view.form.changes_by_epoch
-        self._start = (self.epoch, self.position)
+        return Rows(size, permute, measure, cost, self._is_padded, has_filler=False, stripe_turns=turns)
+
+    def _fingerprint(self) -> str | None:
+        if self._lengths is not None and self._settings.group_by_length:
+            return xxhash.xxh3_64_hexdigest(self._lengths.astype(np.int64).data)
+        return super()._fingerprint()
+
+    @property
+    def _changes_by_epoch(self) -> bool:
+        return self._view is not None and self._view.form.changes_by_epoch
 
     def __iter__(self) -> Iterator[list[int]]:
         # accelerate wraps a batch sampler in one that deals its batches out to the ranks.
@@ -129,8 +155,10 @@ class BatchOrder(Cursor):
         raise DataError(cause, "Count from the start of each iteration.")
 
     def _batches(self, epoch: int, position: int) -> Generator[tuple[int, list[int]], None, None]:
+        # The dataset must read these numbers as rows of the view that the order made of it.
+        arrangement = None if self._view is self._dataset else self._arrangement
         for steps in self._order.steps(epoch, position):
             batches = steps.own.tolist()
-            if self._changes_by_epoch:
-                batches = [[RowInEpoch.of(row, epoch) for row in batch] for batch in batches]
+            if self._changes_by_epoch or arrangement:
+                batches = [[RowInEpoch.of(row, epoch, arrangement) for row in batch] for batch in batches]
             yield from zip(steps.ends, batches, strict=True)

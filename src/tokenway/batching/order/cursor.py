@@ -2,13 +2,25 @@
 
 from __future__ import annotations
 
+import abc
 import contextlib
+import copy
+import dataclasses
+import json
 from collections.abc import Callable, Generator, Iterator, Mapping
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from tokenway.batching.order.order import Order
+from tokenway.batching.order.order import Order, OrderSettings, Rows
+from tokenway.batching.order.remix import Progress, progress_alone, progress_of_mix, take_over
 from tokenway.core.errors import DataError, check_int
 from tokenway.views.epochs import is_called_from
+from tokenway.views.mix import Mix
+from tokenway.views.plans.course import Arrangement, Remix, SourceState, rows_consumed
+from tokenway.views.view import View
+
+if TYPE_CHECKING:
+    from tokenway.batching.order.state import State
+    from tokenway.batching.order.trace import TracedRow
 
 T = TypeVar("T")
 
@@ -16,9 +28,10 @@ _STATE_VERSION = 1
 # They take every epoch to be as long as the first.
 _COUNT_ONCE = ("transformers.trainer", "lightning", "pytorch_lightning")
 _SPLIT_BY_ROW = ' If the rows come from split, and release 0.1.0 saved the state, give split by="row".'
+_REMIX = " To go on with other weights or sources, give remix=True."
 
 
-class Cursor:
+class Cursor(abc.ABC):
     """Goes through an order, epoch after epoch, and can be saved and resumed.
 
     Attributes:
@@ -28,11 +41,12 @@ class Cursor:
 
     _accumulation = 1
 
-    def __init__(self, order: Order, consumed_samples: int, fingerprint: Callable[[], str | None]) -> None:
-        self._order, self._fingerprint = order, fingerprint
+    def __init__(self, given: View | None, settings: OrderSettings) -> None:
+        self._given, self._settings = given, settings
+        self._arrange(None)
+        order = self._order
         self.rank, self.world_size = order.rank, order.world_size
-        self._steps_in: dict[int, int] = {}
-        consumed = check_int("consumed_samples", consumed_samples)
+        consumed = check_int("consumed_samples", settings.consumed_samples)
         epoch, position = divmod(consumed, order.end(0))
         if order.megatron and not order.megatron.is_cyclic:
             epoch, position = 0, consumed
@@ -44,6 +58,19 @@ class Cursor:
         self._has_delivered = False  # Since the last resume.
         self._was_set = False  # By `set_epoch`, since the last batch.
 
+    @abc.abstractmethod
+    def _describe(self, view: View | None) -> Rows:
+        """What an order needs to know of the rows."""
+
+    def _fingerprint(self) -> str | None:
+        return None if self._given is None else self._given.fingerprint
+
+    def _arrange(self, remix: Remix | None) -> None:
+        self._arrangement = Arrangement(self._settings.block, self._settings.shuffle_seed, remix)
+        self._view = None if self._given is None else self._given.arranged(self._arrangement)
+        self._order = Order(self._describe(self._view), self._settings)
+        self._steps_in: dict[int, int] = {}
+
     def __len__(self) -> int:
         """The batches in a whole epoch. With `max_tokens` that is the current epoch, and it is planned to find out."""
         if self.epoch not in self._steps_in:
@@ -53,7 +80,7 @@ class Cursor:
     @property
     def consumed_samples(self) -> int:
         """The rows delivered over all ranks and epochs."""
-        return self.epoch * self._order.end(0) + self.position
+        return rows_consumed(self._arrangement.remix, self.epoch, self.position, self._order.end(0))
 
     @property
     def dropped_rows(self) -> int:
@@ -88,30 +115,115 @@ class Cursor:
             state["accumulated"] = self._accumulated
         return state
 
-    def load_state_dict(self, state: Mapping[str, object]) -> None:
-        """Go on from `state`, at any batch size and world size. Refused if the data or the order has changed."""
-        from tokenway.batching.order.state import read_state  # Only a run that resumes pays for importing msgspec.
+    def load_state_dict(self, state: Mapping[str, object], *, remix: bool = False) -> None:
+        """Go on from `state`, at any batch size and world size. Refused if the data or the order has changed.
+
+        Args:
+            remix: let these rows be a mix with other weights, phases or sources than the saved ones. Each source goes
+                on where it was, with no row repeated or skipped. The epoch and the position stay as they were.
+        """
+        # Only a run that resumes pays for importing msgspec.
+        from tokenway.batching.order.state import read_progress, read_state
 
         saved, own = read_state(state, _STATE_VERSION), read_state(self.state_dict(), _STATE_VERSION)
-        for name in (*self._order.identity(), "data"):
+        progress = read_progress(saved)
+        last_remix = progress.remix if progress else None
+        own.data = self._data(last_remix)
+        is_new_mix = remix and (saved.rows, saved.data) != (own.rows, own.data)
+        for name in ("order", "shuffle", "seed") if is_new_mix else (*self._order.identity(), "data"):
             if (theirs := getattr(saved, name)) != (ours := getattr(own, name)):
                 cause = f"the state was saved with {name} {theirs!r}, and here it is {ours!r}"
                 remedy = "Use the same data and order, or start afresh without the state."
-                raise DataError(cause, remedy + _SPLIT_BY_ROW if name in ("rows", "data") else remedy)
-        position = check_int("the state's position", saved.position, 0, self._order.size)
+                if name in ("rows", "data"):
+                    remedy += _REMIX * isinstance(self._given, Mix) + _SPLIT_BY_ROW
+                raise DataError(cause, remedy)
+        position = check_int("the state's position", saved.position, 0, saved.rows)
+        if is_new_mix:
+            new_remix = self._remix_from(saved, progress)
+            self._resume_at(new_remix, new_remix.epoch, new_remix.position, 0)
+            return
         if position and saved.megatron != own.megatron:
             cause = "Megatron would repeat some rows and skip others, since its order depends on how a step is shared"
             raise DataError(cause, "Finish the epoch with the saved world size, batch size and data_sharding.")
         accumulated = check_int("the state's accumulated", saved.accumulated, 0, position)
-        self._jump_to(saved.epoch, position, accumulated if self._accumulation > 1 else 0)
+        self._resume_at(last_remix, saved.epoch, position, accumulated if self._accumulation > 1 else 0)
+
+    def trace(self, step: int, *, since: Mapping[str, object] | None = None) -> list[TracedRow]:
+        """The rows of all ranks in an optimizer step, each with its source, file and line. No batch is made.
+
+        Args:
+            step: counts from 0, through the epochs of a run that has had these settings from its start.
+            since: count from this state instead, for a run that was resumed from it with other sizes or another mix.
+        """
+        return self._trace(step, since, self._accumulation)
+
+    def _trace(self, step: int, since: Mapping[str, object] | None, accumulation: int) -> list[TracedRow]:
+        from tokenway.batching.order.trace import trace_step  # Loading a list needs no store.
+
+        cursor, epoch, position = self, 0, 0
+        if since is not None:
+            cursor = copy.copy(self)
+            cursor.load_state_dict(since)
+            epoch, position = cursor.epoch, cursor.position - cursor._accumulated
+        elif self._arrangement.remix:
+            raise DataError("this run began with another mix", "Give since, a state that was saved under this one.")
+        if cursor._view is None:
+            raise DataError("these rows are not Tokenway's, so it can't tell where they came from", "Give a store.")
+        return trace_step(cursor._view, cursor._order, epoch, position, check_int("step", step), accumulation)
+
+    def _resume_at(self, remix: Remix | None, epoch: int, position: int, accumulated: int) -> None:
+        self._jump_to(epoch, position, accumulated)
+        if remix != self._arrangement.remix:
+            self._arrange(remix)
         self._is_resumed, self._has_delivered, self._was_set = True, False, False
+
+    def _remix_from(self, saved: State, progress: Progress | None) -> Remix:
+        mix, order = self._given, self._order
+        if not isinstance(mix, Mix):
+            remedy = "Give a mix, even of one source. Make packs, windows and slices of the sources, not of the mix."
+            raise DataError("remix=True needs rows that come straight from mix", remedy)
+        if saved.megatron:
+            raise DataError("megatron-cyclic leaves no place in each source to go on from", "Start afresh.")
+        if saved.accumulated:
+            cause = "the state was saved within an optimizer step, so the mix can't change there"
+            raise DataError(cause, "Use a state saved where ends_step is true.")
+        sources = progress.sources if progress else (self._source_alone(mix, saved),)
+        # The saved epochs' length is known only as far as this loader drops the same rows.
+        epoch_rows = saved.rows - (saved.rows % order.step_size if self._settings.drop_last else 0)
+        consumed = rows_consumed(progress.remix if progress else None, saved.epoch, saved.position, epoch_rows)
+        epoch, position = saved.epoch, order.group_start(saved.position)
+        if saved.position >= order.size or position >= order.end(position):
+            epoch, position = epoch + 1, 0
+        return Remix(epoch, position, consumed, *take_over(mix, sources, order))
+
+    def _source_alone(self, mix: Mix, saved: State) -> SourceState:
+        """The source of `mix` that a state with no sources was saved from."""
+        source = next((one for one in mix.sources if one.fingerprint == saved.data and not isinstance(one, Mix)), None)
+        if source is None:
+            cause = "the state lists no sources, and its rows are not a source of this mix"
+            remedy = (
+                "Packs, windows and slices of a mix can't be remixed. If release 0.1.0 saved the state from a mix, "
+                "load it with that mix and save it again."
+            )
+            raise DataError(cause, remedy)
+        settings = dataclasses.replace(self._settings, group_by_length=saved.group, drop_last=False)
+        return progress_alone(source, Order(self._describe(source), settings), saved.epoch, saved.position)
+
+    def _data(self, remix: Remix | None) -> str | None:
+        """A remix shows here too, so that nothing can go on from such a state without its `sources`."""
+        return f"{self._fingerprint()}, remixed" if remix else self._fingerprint()
 
     def _state_at(self, epoch: int, position: int) -> dict[str, Any]:
         megatron, shape = self._order.megatron, None
         if megatron and megatron.is_cyclic:
             shape = {"permuted": megatron.permuted, "shards": megatron.world_size if megatron.is_sharded else 1}
         place = {"version": _STATE_VERSION, "epoch": epoch, "position": position}
-        return {**place, **self._order.identity(), "data": self._fingerprint(), "megatron": shape}
+        remix = self._arrangement.remix
+        state = {**place, **self._order.identity(), "data": self._data(remix), "megatron": shape}
+        if isinstance(self._given, Mix) and isinstance(self._view, Mix):
+            sources = progress_of_mix(self._given, self._view, self._order, epoch, position)
+            state["sources"] = json.dumps(Progress(sources + (remix.removed if remix else ()), remix))
+        return state
 
     def _settled(self, epoch: int, position: int) -> tuple[int, int]:
         return (epoch + 1, 0) if position >= self._order.end(position) else (epoch, position)
@@ -126,6 +238,7 @@ class Cursor:
         """The rest of the epoch. `produce` gives the items from an epoch and position, each with the position after."""
         epoch, self._was_set = self.epoch, False
         while self.epoch == epoch:
+            order = self._order
             with contextlib.closing(produce(epoch, self.position)) as items:
                 for end, item in items:
                     self.epoch, self.position = moved_to = self._settled(epoch, end)
@@ -133,7 +246,7 @@ class Cursor:
                     yield item
                     if self._was_set:  # Lightning starts a DataLoader's workers, and only then says which epoch it is.
                         self._go_on_in(epoch, *moved_to)
-                    if (self.epoch, self.position) != moved_to:  # A state was loaded meanwhile.
+                    if (self.epoch, self.position) != moved_to or self._order is not order:  # A state was loaded.
                         break
 
     def _go_on_in(self, epoch: int, next_epoch: int, position: int) -> None:

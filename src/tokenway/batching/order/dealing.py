@@ -57,9 +57,14 @@ def sorted_within(keys: Array, groups: Array) -> Array:
     return keys & (1 << place_bits) - 1
 
 
+def sorted_in_steps(keys: Array, shares: Array) -> Array:
+    """An order of the rows that sorts each step by `keys`. `shares`, `[steps, ranks]`, counts each batch's rows."""
+    return sorted_within(keys, np.repeat(np.arange(len(shares)), shares.sum(axis=1)))
+
+
 def balanced(costs: Array, shares: Array) -> Array:
-    """An order of the rows that evens out the ranks' costs. `shares`, `[steps, ranks]`, counts each batch's rows."""
-    by_cost = sorted_within(-costs, np.repeat(np.arange(len(shares)), shares.sum(axis=1)))
+    """An order of the rows that evens out the ranks' costs."""
+    by_cost = sorted_in_steps(-costs, shares)
     order, ends = np.empty(len(costs), np.int64), np.cumsum(shares).reshape(shares.shape)
     tree = np.empty(2 << (shares.shape[1] - 1).bit_length(), np.int64)
     _deal(costs.astype(np.int64, copy=False), by_cost, ends - shares, ends, tree, order)

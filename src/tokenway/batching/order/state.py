@@ -8,6 +8,7 @@ from typing import Annotated
 
 import msgspec
 
+from tokenway.batching.order.remix import Progress
 from tokenway.core.errors import DataError, brief
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
@@ -27,6 +28,7 @@ class State(msgspec.Struct):
     data: str | None
     megatron: dict[str, int] | None
     accumulated: _Count = 0
+    sources: str | None = None  # A mix's `Progress`, as JSON: one value, however a checkpoint flattens dicts and lists.
 
 
 def read_state(state: Mapping[str, object], version: int) -> State:
@@ -40,3 +42,10 @@ def read_state(state: Mapping[str, object], version: int) -> State:
     except (msgspec.ValidationError, TypeError) as error:
         cause = f"{brief(state)} is not a loader's state ({error})"
         raise DataError(cause, "Give what state_dict() returned.") from None
+
+
+def read_progress(state: State) -> Progress | None:
+    try:
+        return None if state.sources is None else msgspec.json.decode(state.sources, type=Progress)
+    except msgspec.DecodeError as error:
+        raise DataError(f"the state's sources can't be read ({error})", "Give what state_dict() returned.") from None

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal, TypeGuard
 
 from tokenway.batching.loader import LoaderOptions
-from tokenway.core.errors import DataError, check_mapping, check_options
+from tokenway.core.errors import DataError, check_int, check_mapping, check_options
 from tokenway.integrations.trainers.loader import TrainerLoader
 from tokenway.integrations.transformers.private import EpochPlan, TrainerHooks
 from tokenway.integrations.trl import trainers as trl
@@ -22,6 +22,8 @@ from tokenway.views.view import View
 if TYPE_CHECKING:
     from torch import Tensor, device, nn
     from transformers import TrainingArguments
+
+    from tokenway.batching.order.trace import TracedRow
 
 STATE_FILE = "tokenway_loader.json"
 _SET_BY_TRAINER = ("model", "accumulation")
@@ -43,7 +45,8 @@ class TrainerMixin(TrainerHooks, TrlHooks):
 
     Args:
         train_dataset: a store or a view. Give it by keyword.
-        loader_options: for the `Loader`, such as `max_tokens` or `mlm_probability`.
+        loader_options: for the `Loader`, such as `max_tokens`, `shuffle_block` or `mlm_probability`.
+        remix: let a resumed run have a mix with other weights or sources, as in `Loader.load_state_dict`.
         *args, **kwargs: the trainer's own. `eval_dataset` may be a store, a view or a dict of them.
     """
 
@@ -57,16 +60,18 @@ class TrainerMixin(TrainerHooks, TrlHooks):
         *args: object,
         train_dataset: object = None,
         loader_options: LoaderOptions | None = None,
+        remix: bool = False,
         **kwargs: object,
     ) -> None:
         check_mapping("loader_options", loader_options)
-        self._options = loader_options or {}
+        self._options, self._remixes = loader_options or {}, remix
         check_options(self._options, [name for name in LoaderOptions.__annotations__ if name not in _SET_BY_TRAINER])
         self._trl = trl.trl_trainer_of(self)
         self._newest: TrainerLoader | None = None
         self._loader: TrainerLoader | None = None  # That of the latest `train`.
         self._evaluated: TrainerLoader | None = None
         self._before_step: tuple[int, Mapping[str, object]] | None = None
+        self._at_start: tuple[int, Mapping[str, object] | None] = (0, None)  # The steps done, and the state.
         if _is_ours(train_dataset):
             for name in ("data_collator", "formatting_func"):
                 if kwargs.get(name) is not None:
@@ -78,6 +83,17 @@ class TrainerMixin(TrainerHooks, TrlHooks):
         if train_dataset is not None:
             kwargs["train_dataset"] = train_dataset
         super().__init__(*args, **kwargs)
+
+    def trace(self, step: int) -> list[TracedRow]:
+        """The rows behind the loss that was logged at `step`, each with its source, file and line.
+
+        Steps count from 1, as in the logs. It is a step of the latest `train`, or before any, of a run from the start.
+        """
+        if not _is_ours(self.train_dataset):
+            raise DataError("only a store or a view can be traced", "Give one as train_dataset.")
+        loader = self._make_loader(self.train_dataset, "train") if self._loader is None else self._loader
+        done, state = self._at_start
+        return loader._trace(check_int("step", step, done + 1) - done - 1, state, self.args.gradient_accumulation_steps)
 
     def get_train_dataloader(self) -> object:
         """A new loader, at the start of the first epoch."""
@@ -112,6 +128,7 @@ class TrainerMixin(TrainerHooks, TrlHooks):
         if self._loader is None:
             return values
         done = self._resume(self._loader, Path(self._resumed_from)) if self._resumed_from else 0
+        self._at_start = done, self._loader.state_dict()
         accumulation, max_steps = args.gradient_accumulation_steps, args.max_steps
         if max_steps <= 0:
             max_steps = done + self._loader.steps_until(args.num_train_epochs, accumulation)
@@ -183,6 +200,8 @@ class TrainerMixin(TrainerHooks, TrlHooks):
         if self._trl is trl.SFT and args.padding_free:
             options["layout"] = "flat"
         options |= self._options
+        if purpose != "train":  # It would make other packs and windows than those that were given.
+            options["shuffle_block"] = None
         if options.get("layout") == "megatron":
             raise DataError("a transformers model can't take the megatron layout", "Use 'padded' or 'flat'.")
         if purpose == "predict":  # Predictions are gathered line by line.
@@ -234,7 +253,7 @@ class TrainerMixin(TrainerHooks, TrlHooks):
         except (OSError, ValueError) as error:
             raise DataError(f"it has no loader's state that can be read ({error})", afresh, str(checkpoint)) from None
         try:
-            loader.load_state_dict(state)
+            loader.load_state_dict(state, remix=self._remixes)
         except DataError as error:
             raise DataError(error.cause, f"{error.remedy} {afresh}", str(checkpoint)) from None
         return trainer_state["global_step"]

@@ -59,6 +59,10 @@ class NativeContents(Contents):
     def fingerprint(self) -> str:
         return self.manifest.fingerprint()
 
+    @property
+    def tokens(self) -> int:
+        return self.manifest.counts["tokens"]
+
     def source(self, row: int) -> Source:
         shard, place = self._facts.find(row)
         fact = int(self._facts.column(shard)[0][2 * place])
