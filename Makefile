@@ -15,18 +15,24 @@ test: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python -m compileall -q src  # For the tests' many processes, even where Python is told to write no bytecode.
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-bench: .venv/installed
-	$(BIN)/python -m benchmarks $(ONLY)
+bench: .venv/installed build/peers/installed
+	PYTHONPATH=$(CURDIR)/build/peers $(BIN)/python -m benchmarks $(ONLY)
 
 gpu: .venv/installed
 	$(BIN)/python -c "import sys, torch, triton; sys.exit(0 if torch.cuda.is_available() else 'torch finds no CUDA GPU.')"
 	TRITON_INTERPRET=0 $(BIN)/pytest tests/sampling/backends/triton/test_gpu_kernels.py tests/sampling/backends/triton/test_token_logprobs.py tests/sampling/backends/reference tests/sampling/backends/torch
 	TRITON_INTERPRET=0 $(BIN)/python -m benchmarks gpu
 
+# Apart from .venv, and without their own pins, which contradict ours and each other's.
+build/peers/installed: benchmarks/peers.txt .venv/installed
+	$(BIN)/pip install --quiet --no-deps --upgrade --target build/peers --requirement $<
+	touch $@
+
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --editable ".[dev]"
-	$(BIN)/pip install --quiet --no-deps --only-binary :all: megatron-core==0.16.1  # A peer; its own needs are for GPUs.
+	$(BIN)/pip install --quiet --no-deps --only-binary :all: megatron-core==0.16.1 lm_eval==0.4.13  # Peers, without what they need for GPUs and metrics.
 	touch $@

@@ -23,6 +23,7 @@ NAMES = (
     "sample",
     "sample_grid",
     "logprobs",
+    "evaluate",
     "device_cost",
     "gpu",
     "generate",

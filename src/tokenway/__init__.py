@@ -17,6 +17,9 @@ if TYPE_CHECKING:
     from tokenway.jobs.convert.convert import convert as convert
     from tokenway.jobs.curate.decontaminate import decontaminate as decontaminate
     from tokenway.jobs.curate.dedup import dedup as dedup
+    from tokenway.jobs.evaluate.loglikelihood import Likelihood as Likelihood
+    from tokenway.jobs.evaluate.loglikelihood import loglikelihood as loglikelihood
+    from tokenway.jobs.evaluate.perplexity import perplexity as perplexity
     from tokenway.jobs.export.export import export as export
     from tokenway.jobs.export.score import score as score
     from tokenway.jobs.generate.generate import Generation as Generation
@@ -54,6 +57,7 @@ _MODULES = {
     "DataError": "core.errors",
     "Detokenizer": "text.detokenizer",
     "Generation": "jobs.generate.generate",
+    "Likelihood": "jobs.evaluate.loglikelihood",
     "Loader": "batching.loader",
     "Sampled": "sampling.logprobs",
     "Sampler": "sampling.sampler",
@@ -73,8 +77,10 @@ _MODULES = {
     "encode_prompts": "jobs.generate.prompts",
     "export": "jobs.export.export",
     "generate": "jobs.generate.generate",
+    "loglikelihood": "jobs.evaluate.loglikelihood",
     "mix": "views.mix",
     "pack": "views.pack",
+    "perplexity": "jobs.evaluate.perplexity",
     "prepare": "jobs.prepare.prepare",
     "process_logits": "sampling.functions",
     "sample": "sampling.functions",

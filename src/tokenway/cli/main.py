@@ -13,6 +13,7 @@ import tokenway
 from tokenway.cli.convert import convert
 from tokenway.cli.export import export
 from tokenway.cli.generate import generate
+from tokenway.cli.perplexity import perplexity
 from tokenway.cli.prepare import prepare
 from tokenway.cli.score import score
 from tokenway.cli.show import show
@@ -22,7 +23,7 @@ from tokenway.core.errors import DataError
 from tokenway.jobs.terminal import visible
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (prepare, show, stats, verify, convert, export, score, generate):
+for command in (prepare, show, stats, verify, convert, export, score, generate, perplexity):
     app.command()(command)
 
 

@@ -1,0 +1,1 @@
+"""Scoring given text with a model."""
