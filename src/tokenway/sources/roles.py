@@ -90,14 +90,14 @@ Likeness = Literal[
     "a passage",
     "a part of the record",
     "what the label is about",
-    "one more class",
+    "a class",
 ]
 
 # A name's last word says what it is: `image_id` is an id, and `gold_passage` a passage. Plurals count too.
 _BOOKKEEPING = (
     "id|uid|uuid|idx|index|key|hash|sha|version|date|time|timestamp|year|at|count|length|size|width|height|duration|"
     "split|keyword|title|domain|lang|language|license|licence|author|model|dataset|meta|metadata|info|header|parse|"
-    "location|country|city|username"
+    "location|country|city|username|docid|qid|pid|pmid|guid|no|number"
 )
 _METADATA = f"{_BOOKKEEPING}|score|rating|prob|probability|type|category|tag|topic|subject"
 # With one of these words anywhere in its name, a field measures or places a record, and is not its label.
@@ -107,6 +107,7 @@ _MEASURES = (
 )
 _PROVENANCE = "url|uri|path|filename|repo|dump|crawl|source|subset|corpus|license|licence|meta|metadata|seed"
 _JUDGEMENTS = "label|class|sentiment|polarity|emotion|stance|intent|verdict|rating|star"
+_FORMS_OF_LABEL = "id|index|name|text"
 _VERDICTS = (
     "correct|correctness|safe|unsafe|helpful|helpfulness|harmful|accepted|thumb|rating|verdict|skip|exclude|ignore"
 )
@@ -154,10 +155,11 @@ def likeness_beside_label(name: str) -> Likeness | None:
     return next((likeness for likeness, known in _LAST_WORDS_BESIDE_LABEL.items() if _is_one_of(last, known)), None)
 
 
+@functools.lru_cache(maxsize=4096)
 def names_label(name: str) -> bool:
     """As `coarse_label` and `class_id` do. A page's `quality_label` or `language_label` only describes it."""
     *others, last = _words(name)
-    if others and _is_one_of(last, "id|index|name|text"):
+    if others and _is_one_of(last, _FORMS_OF_LABEL):
         last = others.pop()
     return _is_one_of(last, _JUDGEMENTS) and not any(_is_one_of(word, f"{_MEASURES}|{_BOOKKEEPING}") for word in others)
 
@@ -165,7 +167,10 @@ def names_label(name: str) -> bool:
 @functools.lru_cache(maxsize=4096)
 def may_be_learnt(name: str) -> bool:
     """Whether the name leaves open that the field is a label or an answer. Then its values decide."""
-    is_bookkeeping = _is_one_of(_words(name)[-1], f"{_BOOKKEEPING}|{_PLACES}") or is_row_id(name)
+    first, last = _words(name)[0], _words(name)[-1]
+    if _is_one_of(first, "category|topic") and _is_one_of(last, _FORMS_OF_LABEL):
+        return True
+    is_bookkeeping = _is_one_of(last, f"{_BOOKKEEPING}|{_PLACES}") or is_row_id(name)
     return not (is_bookkeeping or _has_word(name, f"{_MEASURES}|{_PROVENANCE}"))
 
 
@@ -187,6 +192,10 @@ def names_prompt_or_answer(name: str) -> bool:
     """Or its length or place, as `prompt_len` and `response_start` do; but not its id."""
     parts = "prompt|prefix|context|query|question|instruction|completion|response|answer|assistant|target|output"
     return _has_word(name, parts) and not is_row_id(name)
+
+
+def names_position(name: str) -> bool:
+    return _has_word(name, "len|length|start|end|offset|boundary|position")
 
 
 def shows_provenance(names: Collection[str]) -> bool:
@@ -211,6 +220,11 @@ def likeness_of(name: str) -> Likeness | None:
     if words[0] == "tool":
         return "tools"
     return next((likeness for likeness, known in _LAST_WORDS.items() if _is_one_of(words[-1], known)), None)
+
+
+def has_only_source(names: Collection[str]) -> bool:
+    """To show its provenance. Labelled sets that were gathered from several places have that much too."""
+    return not shows_provenance([name for name in names if plain_name(name) != "source"])
 
 
 def _words(name: str) -> list[str]:

@@ -62,7 +62,10 @@ def prepare(request, tmp_path, smollm):
         ({"text": "Dull."}, "cats", {"POS": 0.0}),
         ({"text": PASSAGE}, "simplified", "Cod live in cold seas."),
         ({"text": "A man eats", "label": 0}, "other", "a man is eating"),
+        ({"text": "Dull."}, "category_id", 3),
+        ({"context": PASSAGE, "answer": "Cod"}, "frage", "Was?"),
         (QA, "ok", False),
+        (QA, "score", 0),
         (QA, "reward", -1.0),
         (QA, "preamble", "you are a pirate"),
         (CHAT, "is_correct", False),
@@ -143,10 +146,19 @@ def test_a_mask_beside_ids_is_not_passed_over(prepare):
 
 @pytest.mark.parametrize(
     ("name", "value"),
-    [("prompt_ids", [5, 6]), ("head", [5, 6]), ("tail", [7]), ("prompt_len", 2), ("supervised", [0, 0, 1])],
+    [
+        ("prompt_ids", [5, 6]),
+        ("head", [5, 6]),
+        ("tail", [7]),
+        ("prompt_len", 2),
+        ("supervised", [0, 0, 1]),
+        ("input_len", 2),
+        ("lm_targets", [-100, -100, 7]),
+        ("target_ids", [8, 9, 10]),
+    ],
 )
 def test_a_prompt_that_is_marked_beside_ids_is_not_trained_unasked(prepare, name, value):
-    record = {"input_ids": [5, 6, 7], "prompt_id": 3, "other": [6], name: value}
+    record = {"input_ids": [5, 6, 7], "prompt_id": 3, "other": [6], "length": 3, name: value}
     with pytest.raises(tw.DataError, match=f"'{name}' .*completion_mask.* --ignore {name}"):
         prepare([record])
     assert prepare([record], ignore=name).schema.kind == "text"

@@ -30,7 +30,8 @@ def too_large() -> DataError:
 
 
 def not_utf8(byte: int) -> DataError:
-    return DataError(f"the file is not UTF-8 (byte 0x{byte:02x})", "Name its encoding, as in --encoding cp1252.")
+    likely = "utf-16" if byte in (0, 0xFE, 0xFF) else "cp1252"
+    return DataError(f"the file is not UTF-8 (byte 0x{byte:02x})", f"Name its encoding, as in --encoding {likely}.")
 
 
 def cannot_unpack(error: Exception, name: str) -> DataError:

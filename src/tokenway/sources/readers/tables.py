@@ -19,6 +19,7 @@ from tokenway.sources.readers.inputs import Input
 from tokenway.sources.records import Record, TableRows, id_fields, records_of
 from tokenway.sources.roles import (
     given_names,
+    has_only_source,
     is_metadata,
     likeness_beside_label,
     likeness_of,
@@ -27,7 +28,6 @@ from tokenway.sources.roles import (
     names_split,
     plain_name,
     role_of,
-    shows_provenance,
     usable_names,
 )
 
@@ -160,7 +160,7 @@ def _telling_columns(schema: pa.Schema, options: ReadOptions) -> list[str]:
     roles = {*map(role_of, usable), *options.fields} - {None, "source"}
     if "url" in map(plain_name, schema.names) and not options.task:
         roles.discard("score")
-    is_corpus = roles == {"text"} and shows_provenance(schema.names)  # There, only a name can make a column matter.
+    is_corpus = roles == {"text"} and not has_only_source(schema.names)  # There, only a name can make a column matter.
     return [
         field.name
         for field in columns

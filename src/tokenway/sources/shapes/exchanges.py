@@ -25,6 +25,7 @@ _TURN_KEYS = {
     **dict.fromkeys(("user", "human", "input", "prompt", "question", "query", "instruction"), "user"),
     **dict.fromkeys(("assistant", "gpt", "bot", "model", "ai", "output", "response", "answer"), "assistant"),
 }
+_SPEAKER = re.compile(r"[\w#]{1,20}: ")
 _BARE_ROLES = {"prompt", "completion", "chosen", "rejected"}
 _MESSAGES_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](role|content|from["']: *["'](human|gpt|system))["']""")
 # The end of a word, or of a character in a script that has no spaces. It is slow to compile, so that waits.
@@ -161,6 +162,8 @@ def _unpaired(messages: Messages) -> Messages:
     if not messages or (type(last := messages[-1]) is dict and ("role" in last or "from" in last)):
         return messages
     if len(messages) % 2 == 0 and {*map(type, messages)} == {str}:
+        if all(_SPEAKER.match(str(text)) for text in messages):
+            raise DataError("each message starts with its speaker's name", "Give that as its role, beside its content.")
         return [{"role": role, "content": text} for role, text in zip(itertools.cycle(("user", "assistant")), messages)]
     return [message for turn in messages for message in _messages_of(turn)]
 

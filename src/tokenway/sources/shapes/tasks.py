@@ -81,6 +81,8 @@ def _doubt_chat(match: Match) -> str | None:
         return "a prompt with its completion"
     if "question" in match.keys and "text" in match.unused:
         return "a question about its text (--field input=NAME)"
+    if match.keys.keys() == {"input", "answer"} and isinstance(lookup(match.record, match.keys["answer"]), int | float):
+        return "classification"
     return "retrieval" if "negative" in match.unused else None
 
 

@@ -13,6 +13,7 @@ from tokenway.sources.options import ReadOptions
 from tokenway.sources.records import Record
 from tokenway.sources.roles import (
     Likeness,
+    has_only_source,
     is_metadata,
     is_row_id,
     likeness_beside_label,
@@ -82,6 +83,7 @@ def spare_fields(
     is_corpus = is_plain_text and bool(options.task or shows_provenance(record))
     is_surely_text = is_corpus and bool(role_of(keys["text"]) or "text" in options.fields)
     learns_class = {"text", "label"} <= keys.keys() or not keys.keys().isdisjoint(_CHOICES)
+    may_have_flags = is_corpus and not options.task and has_only_source(record)
     has_flags = any(role.startswith(FLAG) for role in keys)
     used_stems = set(map(_unnumbered, keys.values()))
     stems = Counter(map(_unnumbered, record.keys() - keys.values()))  # As of `alt1` and `alt2`.
@@ -89,8 +91,8 @@ def spare_fields(
     for name, value in (record | inner_fields(record, options.fields.values())).items():
         if value is None or plain_name(name) in settled:
             continue
-        if has_flags and not is_row_id(name):
-            spares.append(Spare(name, None, "one more class", False))
+        if (has_flags and not is_row_id(name)) or (may_have_flags and may_be_learnt(name) and not role_of(name)):
+            spares.append(Spare(name, None, "a class", False))
         is_inner = name not in record
         own_name = name.rpartition(".")[2] if is_inner else name
         role, likeness = role_of(own_name) if is_inner else roles.get(name), likeness_of(own_name)
@@ -98,6 +100,8 @@ def spare_fields(
             role = None
         if is_plain_text and names_label(own_name):
             role = "label"
+        if plain_name(name) == "score" and "messages" not in keys and keys.keys() & {"answer", "completion"}:
+            spares.append(Spare(name, None, None, not (options.task or shows_provenance(record))))
         if plain_name(own_name) in WEAK_LABELS or (role and _is_settled(role, name, record, keys, options)):
             continue
         if (is_plain_text and _describes_page(name, value)) or (is_surely_text and likeness == "a passage"):
@@ -223,7 +227,7 @@ def _why_it_matters(spare: Spare, value: object, values: Values) -> str | None:
         return None
     if likeness == "code" and " " not in str(value):  # Such as a language's or a country's.
         return None
-    if likeness == "one more class":
+    if likeness == "a class":
         return None if as_flag(value) is None else f"it looks like {likeness}"
     if likeness == "a loss switch":
         is_on = as_number(value) == 1 and not _NEVER_NEUTRAL.search(spare.name)
@@ -262,8 +266,8 @@ def _form_of(name: str, value: object, values: Values) -> str | None:
         return "it looks like a passage"
     if isinstance(value, str) and _is_phrase(value) and may_be_learnt(name) and not names_label(name):
         return "it looks like another text"
-    if isinstance(value, list) and "messages" in values and all(as_flag(item) is not None for item in value):
-        return "it looks like a loss switch for each turn"
+    if isinstance(value, list) and "messages" in values and _marks_turns(value, values["messages"]):
+        return "it looks like a loss switch or a label for each turn"
     is_lettered = isinstance(value, dict) and all(len(key) == 1 for key in value)
     is_asked = values.keys() & _QUESTIONS or "label" in values
     if (is_lettered or isinstance(value, list)) and is_asked and len(list(_strings(value))) > 1:
@@ -271,10 +275,15 @@ def _form_of(name: str, value: object, values: Values) -> str | None:
     return None
 
 
+def _marks_turns(marks: list[object], messages: object) -> bool:
+    has_one_each = isinstance(messages, list) and len(marks) == len(messages)
+    return all(as_flag(mark) is not None or (has_one_each and isinstance(mark, int | float)) for mark in marks)
+
+
 def _is_phrase(text: str) -> bool:
     """A title or a name has capitals, and a category few words."""
     words = text.split()
-    return len(words) > 2 and sum(word[0].islower() for word in words) > 1
+    return text.endswith(("?", "\uff1f")) or (len(words) > 2 and sum(word[0].islower() for word in words) > 1)
 
 
 def _is_repeat(spare: Spare, value: object, values: Values) -> bool:

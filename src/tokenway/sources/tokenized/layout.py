@@ -16,7 +16,7 @@ from tokenway.rows.reading.settle import BY_PRODUCTS, Settled, settle
 from tokenway.rows.schema import Schema
 from tokenway.sources.options import Alignment, ReadOptions
 from tokenway.sources.records import Records, TableRows, renumbered
-from tokenway.sources.roles import likeness_of, names_prompt_or_answer
+from tokenway.sources.roles import likeness_of, names_label, names_position, names_prompt_or_answer
 from tokenway.sources.shapes.retrieval import SCORE_FIELDS
 from tokenway.sources.tokenized.columns import Presence, columns_of, recorded_schema
 from tokenway.sources.tokenized.padding import strip_padding
@@ -91,29 +91,41 @@ def _check_switches(sample: Records, names: Collection[str], settled: Settled) -
         if name.endswith(_NO_SWITCHES):
             continue
         is_mask = is_left and name.endswith(("mask", "masks"))
-        if (is_mask and (trains_all or "completion_ids" in names)) or (trains_all and _is_on_or_off(name, settled)):
+        if (is_mask and (trains_all or "completion_ids" in names)) or (trains_all and _picks_tokens(name, settled)):
             cause = f"{brief(name)} looks like a loss switch, but it would have no effect"
             raise DataError(cause, f"If it is 1 on each token to train, name it completion_mask. {remedy}")
-        if trains_all and name not in settled.fields and _marks_prompt(name, sample.field(name), settled):
+        if trains_all and names_label(name) and name not in settled.fields:
+            cause = f"{brief(name)} looks like a label, but it would have no effect"
+            raise DataError(cause, f"To learn it, name it label. {remedy}")
+        if trains_all and _marks_prompt(name, sample, settled):
             cause = f"{brief(name)} seems to set a prompt apart from its answer, but every token would be trained"
             raise DataError(cause, f"Add a completion_mask that is 1 on each token to train. {remedy}")
 
 
-def _is_on_or_off(name: str, settled: Settled) -> bool:
-    """Whether it is a target that has 0 for some tokens and 1 for the others. Two tokens could be so by chance."""
+def _picks_tokens(name: str, settled: Settled) -> bool:
+    """Whether it is a target that has -100 for some tokens, or else 0 and 1. Two tokens could have those by chance."""
     field = settled.fields.get(name)
-    if field is None or field.align != "target" or name in KINDS[settled.kind].fields:
+    if field is None or field.shape or field.align != "target" or name in KINDS[settled.kind].fields:
         return False
     rows = settled.values[name]
-    return bool(rows.lengths.max() > 2) and np.unique(rows.values).tolist() == [0, 1]
+    is_on_or_off = rows.lengths.max() > 2 and np.unique(rows.values).tolist() == [0, 1]
+    return bool(is_on_or_off or (rows.values.dtype.kind == "i" and IGNORE in rows.values))
 
 
-def _marks_prompt(name: str, values: list[object], settled: Settled) -> bool:
-    """Numbers that are named for a prompt or an answer or, whatever their name, the start or the end of the ids."""
-    parts = list(map(as_numbers, values))
+def _marks_prompt(name: str, sample: Records, settled: Settled) -> bool:
+    """Numbers named for a prompt or an answer, a place inside the ids or, whatever its name, their start or end."""
+    if field := settled.fields.get(name):
+        return name.endswith("ids") and names_prompt_or_answer(name) and not field.shape
+    if not (name in settled.rest or names_prompt_or_answer(name) or names_position(name)):
+        return False
+    parts = list(map(as_numbers, settled.rest[name] if name in settled.rest else sample.field(name)))
     if parts[0] is None or parts[0].dtype.kind not in "iu":
         return False
-    return names_prompt_or_answer(name) or all(map(_starts_or_ends, parts, settled.values["input_ids"]))
+    ids = settled.values["input_ids"]
+    if names_position(name) and not parts[0].ndim:
+        rows = zip(parts, ids.lengths.tolist(), strict=True)
+        return any(part is not None and not part.ndim and 0 < part < length for part, length in rows)
+    return names_prompt_or_answer(name) or all(map(_starts_or_ends, parts, ids))
 
 
 def _starts_or_ends(part: Array | None, ids: Array) -> bool:

@@ -55,14 +55,11 @@ def _opposites(paths: Collection[str]) -> tuple[str, ...]:
 
 
 def _example_folders(texts: Sequence[Input], folders: Collection[str]) -> tuple[str, ...]:
-    """A tree of documents has files at several depths, or Markdown."""
-    if len({folder.count("/") for folder in folders if folder}) != 1 or "" in folders:
-        return ()
-    is_tree = any(source.name.endswith(".md") for source in texts)
-    if is_tree or sum(source.size for source in texts) > _LARGEST_EXAMPLE * len(texts):
+    is_manual = any(source.name.endswith(".md") for source in texts)
+    if is_manual or sum(source.size for source in texts) > _LARGEST_EXAMPLE * len(texts):
         return ()
     by_parent = collections.defaultdict(list)
     for parent, _, name in sorted(folder.rpartition("/") for folder in folders):
-        if not _PART.fullmatch(name) and not split_in(name):
+        if name and not _PART.fullmatch(name) and not split_in(name):
             by_parent[parent].append(name)
     return next((tuple(names) for names in by_parent.values() if len(names) > 1), ())

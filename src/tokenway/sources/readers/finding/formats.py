@@ -31,7 +31,7 @@ _TABLE_STARTS = {b"PAR1": "parquet", b"ARROW1": "arrow", b"\xff\xff\xff\xff": "a
 _ARCHIVE_START = re.compile(rb"PK\x03\x04|.{257}ustar(\x0000|  \x00)", re.DOTALL)
 _TAGGED_WORD = re.compile(r"\S+([ \t]+\S+){0,3}[ \t]+(O|[BIESM]-\S+)\s*")
 _LAST_CELL = re.compile(r"[;,|@][\w-]{1,30}$", re.ASCII)
-_FIRST_CELL = re.compile(r"^[\w-]{1,30}[;,|](?=\S)", re.ASCII)
+_FIRST_CELL = re.compile(r"^[\w-]{1,30}[;,|](?=[^\s\d])", re.ASCII)
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
 
