@@ -264,7 +264,7 @@ def stand_ins(names: Collection[str], options: ReadOptions) -> dict[str, str]:
     roles = {*own.values(), *options.fields}
     given = {*given_names(names, options), *own}
     free = {name: plain_name(name) for name in names if name not in given}
-    wanted = {}
+    wanted: dict[str, str] = {}
     if roles.isdisjoint({*_INPUT_ROLES, "source"}):
         wanted |= {plain: "text" for plain in free.values() if _TEXT_STAND_IN.fullmatch(plain)}
         wanted |= {"inputs": "input", "input_text": "input", "source_text": "source"}

@@ -33,15 +33,20 @@ _LAST_BOUNDARY = r"(?s).*(?:\S(?=\s)|[^\w\s]|[\u2e80-\ud7af])"
 
 
 class Bare(NamedTuple):
-    """A prompt with one completion, two (chosen, then rejected) or none, as strings that get no template."""
+    """A prompt with one completion, two (chosen, then rejected) or none, as strings that get no template.
+
+    Attributes:
+        has_other_answers: the record accepts more answers than the one here.
+    """
 
     prompt: str
     completions: list[str]
     is_good: bool | None = None
+    has_other_answers: bool = False
 
 
 class Chat(NamedTuple):
-    """The same as lists of messages. `has_other_answers` says that the record accepts more than the one here."""
+    """The same as lists of messages."""
 
     prompt: Messages
     completions: list[Messages]
@@ -58,10 +63,11 @@ def read_chat(values: Values, reading: Reading) -> Exchange:
     if len(values) == 1 and type(messages := values["messages"]) is list:  # Nearly every chat.
         return Chat([], [_unpaired(messages)])
     has_history = values.get("history", "") != ""
-    accepted = _accepted_answers(values["answer"]) if "question" in values and "answer" in values else []
-    chat = read_exchange(values | {"answer": accepted[0]} if accepted else values, reading)
-    if len(set(accepted)) > 1 and isinstance(chat, Chat):
-        chat = chat._replace(has_other_answers=True)
+    may_be_several = "question" in values and type(values.get("answer")) is not str
+    if may_be_several and (accepted := _accepted_answers(values.get("answer"))):
+        first = read_chat(values | {"answer": accepted[0]}, reading)
+        return first._replace(has_other_answers=len(set(accepted)) > 1)
+    chat = read_exchange(values, reading)
     if isinstance(chat, Bare) or (chat.completions and not has_history):
         return chat
     # The earlier answers are trained too, so they are no part of the prompt.

@@ -223,6 +223,8 @@ def _is_settled(role: str, name: str, record: Record, keys: Mapping[str, str], o
 
 def _why_it_matters(spare: Spare, value: object, values: Values) -> str | None:
     _, role, likeness, may_judge = spare
+    if type(value) is str and not (role or likeness or may_judge) and value.isascii() and value.isalnum():
+        return None  # One word, as most such fields are.
     if value in ("", [], {}, "[]"):
         return None
     if likeness == "code" and " " not in str(value):  # Such as a language's or a country's.

@@ -139,7 +139,7 @@ class Chats(ExchangeEncoder):
     def rows(self, records: Sequence[Exchange]) -> Rows:
         rows = super().rows(records)
         rows.notes["has several right answers, of which the first is trained"] = [
-            index for index, record in enumerate(records) if isinstance(record, Chat) and record.has_other_answers
+            index for index, record in enumerate(records) if record.has_other_answers
         ]
         if not self.trains_all:
             rows.notes["messages after the last answer are not trained"] = [
