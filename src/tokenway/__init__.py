@@ -22,8 +22,9 @@ if TYPE_CHECKING:
     from tokenway.jobs.evaluate.perplexity import perplexity as perplexity
     from tokenway.jobs.export.export import export as export
     from tokenway.jobs.export.score import score as score
-    from tokenway.jobs.generate.generate import Generation as Generation
+    from tokenway.jobs.generate.from_file import generate_file as generate_file
     from tokenway.jobs.generate.generate import generate as generate
+    from tokenway.jobs.generate.job import Generation as Generation
     from tokenway.jobs.generate.prompts import encode_prompts as encode_prompts
     from tokenway.jobs.inspect.stats import stats as stats
     from tokenway.jobs.inspect.verify import verify as verify
@@ -56,7 +57,7 @@ _MODULES = {
     "BatchOrder": "batching.order.batch_order",
     "DataError": "core.errors",
     "Detokenizer": "text.detokenizer",
-    "Generation": "jobs.generate.generate",
+    "Generation": "jobs.generate.job",
     "Likelihood": "jobs.evaluate.loglikelihood",
     "Loader": "batching.loader",
     "Sampled": "sampling.logprobs",
@@ -77,6 +78,7 @@ _MODULES = {
     "encode_prompts": "jobs.generate.prompts",
     "export": "jobs.export.export",
     "generate": "jobs.generate.generate",
+    "generate_file": "jobs.generate.from_file",
     "loglikelihood": "jobs.evaluate.loglikelihood",
     "mix": "views.mix",
     "pack": "views.pack",

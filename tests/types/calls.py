@@ -172,6 +172,10 @@ def generating(model: torch.nn.Module, tok: tw.Tokenizer, tensor: torch.Tensor) 
 
     assert_type(tw.generate(model, tok, ["Hi"], max_new_tokens=5, stop="\n"), list[tw.Generation])
     assert_type(tw.generate("gpt2", "gpt2", MESSAGES, device="cuda")[0].text, str)
+    assert_type(tw.generate(model, tok, "Hi", {"top_k": None}, logprobs=0, regex="a")[0].logprobs, list[float] | None)
+    tw.generate(model, tok, "Hi", logprobs_mode="scaled")  # type: ignore[arg-type]
+    assert_type(tw.generate_file(model, tok, "in.csv", "out.jsonl", encoding="cp1252", num_beams=2).skipped, int)
+    tw.generate_file(model, tok, "in.csv", "out.jsonl", last_answer="drop")  # type: ignore[arg-type]
     tw.generate(model, tok, "Hi", max_tokens=5)  # type: ignore[call-arg]
     tw.generate(model, tok, "Hi", on_text=str.strip)  # type: ignore[arg-type]
     tw.custom_generate(model, tensor, [], [], None, seed=0)

@@ -60,5 +60,15 @@ def listed(values: list[str] | None) -> list[str]:
     return [item.strip() for value in values or () for item in value.split(",")]
 
 
+def parse_pairs(flag: str, items: list[str] | None, form: str) -> dict[str, str]:
+    pairs: dict[str, str] = {}
+    for item in listed(items):
+        key, _, value = map(str.strip, item.partition("="))
+        if not value or key in pairs:
+            raise DataError(f"{flag} is {item!r}", f"Write {form}.")
+        pairs[key] = value
+    return pairs
+
+
 def with_line_ends(text: str) -> str:
     return text.replace(r"\n", "\n")

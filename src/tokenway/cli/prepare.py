@@ -17,9 +17,9 @@ from tokenway.cli.options import (
     TemplateOptions,
     listed,
     parse_object,
+    parse_pairs,
     with_line_ends,
 )
-from tokenway.core.errors import DataError
 
 Names = list[str] | None
 
@@ -75,8 +75,8 @@ def prepare(
     start = time.time()
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its idle threads spin on the cores that the workers need.
     options.update(
-        fields=_pairs("--field", fields, "ROLE=NAME once for each role, as in --field text=body"),
-        align=_pairs("--align", align, "NAME=HOW once for each field, as in --align depth=input"),
+        fields=parse_pairs("--field", fields, "ROLE=NAME once for each role, as in --field text=body"),
+        align=parse_pairs("--align", align, "NAME=HOW once for each field, as in --align depth=input"),
         keep=listed(keep),
         ignore=listed(ignore),
         header=listed(header),
@@ -90,13 +90,3 @@ def prepare(
     from tokenway.jobs.prepare.summary import summary  # Imports NumPy, which `--help` can do without.
 
     print(summary(store, out, start))
-
-
-def _pairs(flag: str, items: Names, form: str) -> dict[str, str]:
-    pairs: dict[str, str] = {}
-    for item in listed(items):
-        key, _, value = map(str.strip, item.partition("="))
-        if not value or key in pairs:
-            raise DataError(f"{flag} is {item!r}", f"Write {form}.")
-        pairs[key] = value
-    return pairs

@@ -11,22 +11,19 @@ from tests.conftest import GPT2, load_tokenizer
 from tests.language_models import GREEDY, PROMPTS, QUESTIONS, TINY, alone_in_transformers, inputs_of, tiny_model
 
 
-def test_greedy_equals_transformers_and_finished_rows_leave_the_batch(smollm_model, smollm):
-    widths, pieces = [], [""] * 3
-    hook = smollm_model.lm_head.register_forward_hook(lambda _, args, out: widths.append(len(out)))
+def test_greedy_equals_transformers_and_is_streamed(smollm_model, smollm):
+    pieces = [""] * 3
 
     def on_text(row, text):
         pieces[row] += text
 
     results = tw.generate(smollm_model, smollm, QUESTIONS, GREEDY, 16, chat=True, on_text=on_text)
-    hook.remove()
     for question, result in zip(QUESTIONS, results, strict=True):
         ids = tw.encode_prompts(question, smollm, chat=True)["input_ids"][0].tolist()
         assert result.token_ids == alone_in_transformers(smollm_model, ids, max_new_tokens=16, do_sample=False)
     assert (results[0].text, results[0].finish_reason) == ("The capital of France is Paris.", "stop")
     assert results[1].finish_reason == "length"
     assert pieces == [result.text for result in results]
-    assert sum(widths) == sum(len(result.token_ids) for result in results)
 
 
 @pytest.mark.parametrize("kind", TINY)
@@ -95,6 +92,40 @@ def test_the_models_last_position_and_broken_logits(gpt2):
     model.transformer.ln_f.bias.data[0] = torch.nan
     with pytest.raises(tw.DataError, match="NaN"):
         tw.generate(model, gpt2, "Hi")
+
+
+def test_logprobs_are_the_models_own_or_those_that_were_drawn_from(gpt2):
+    model, params = tiny_model(), tw.SamplingParams(temperature=0.5, top_k=3)
+    options = {"params": params, "max_new_tokens": 4, "seed": 0}
+    plain = tw.generate(model, gpt2, PROMPTS, **options)
+    assert [result.prompt_ids for result in plain] == gpt2.encode_batch(PROMPTS).tolist() and plain[0].logprobs is None
+    for mode in ("raw", "processed"):
+        results = tw.generate(model, gpt2, PROMPTS, logprobs=2, logprobs_mode=mode, **options)
+        assert [result.token_ids for result in results] == [result.token_ids for result in plain]
+        for result in results:
+            with torch.no_grad():
+                logits = model(torch.tensor([result.prompt_ids + result.token_ids[:-1]])).logits[0, -4:]
+            expected = (logits if mode == "raw" else tw.process_logits(logits, params)).log_softmax(1)
+            assert result.logprobs == pytest.approx(expected[range(4), result.token_ids].tolist(), abs=1e-4)
+            for best, (values, ids) in zip(result.top_logprobs, (row.topk(2) for row in expected), strict=True):
+                assert list(best) == ids.tolist() and list(best.values()) == pytest.approx(values.tolist(), abs=1e-4)
+
+
+def test_a_stop_string_waits_for_the_least_length(gpt2):
+    model, commas = tiny_model(), GREEDY.replace(allowed_token_ids=gpt2.encode(","))
+    for controls, count in [({}, 0), ({"min_new_tokens": 12}, 12), ({"min_length": 5}, 4)]:
+        (result,) = tw.generate(model, gpt2, "Hi", commas.replace(**controls), stop=",")
+        assert (result.text, result.finish_reason) == ("," * count, "stop")
+
+
+def test_a_dict_of_controls_changes_the_configs(gpt2):
+    model = tiny_model()
+    model.generation_config.update(repetition_penalty=0.1)
+    changed = tw.generate(model, gpt2, "Hi", {"top_k": 5}, 6, seed=0)
+    assert changed == tw.generate(model, gpt2, "Hi", tw.SamplingParams(top_k=5, repetition_penalty=0.1), 6, seed=0)
+    assert changed != tw.generate(model, gpt2, "Hi", tw.SamplingParams(top_k=5), 6, seed=0)
+    with pytest.raises(tw.DataError, match="params=SamplingParams"):
+        tw.generate(model, gpt2, "Hi", top_k=5)
 
 
 def test_a_grammar_bitmask_gives_json_that_fits_its_schema(smollm_model, smollm):

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import numbers
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, TypeAlias, TypedDict, Unpack, cast, overload
@@ -22,7 +24,9 @@ from tokenway.core.errors import (
 )
 from tokenway.core.ragged import Array, Ragged, from_dlpack, on_host
 from tokenway.rows.batch import Batch, positions_of, without_padding
+from tokenway.sources.options import FORMATS
 from tokenway.store.identity import vocabulary_digest
+from tokenway.store.native.manifest import MANIFEST
 from tokenway.text.chat.chat import ChatSplitter
 from tokenway.text.chat.traits import say
 from tokenway.text.tokenizer.tokenizer import Tokenizer
@@ -37,6 +41,8 @@ if TYPE_CHECKING:
 Prompt: TypeAlias = "str | Messages | Sequence[int] | Array | torch.Tensor | Mapping[str, object]"
 Prompts: TypeAlias = "Prompt | Iterable[Prompt]"
 Side = Literal["left", "right"]
+
+_DATA_FILE = re.compile(rf"\S+\.({'|'.join(FORMATS)}|ndjson|txt)(\.\w{{2,4}})?", re.IGNORECASE)
 
 
 class PromptOptions(TypedDict, total=False):
@@ -162,6 +168,18 @@ def prompt_rows(
 def check_one_form(chat: bool | None, rendered: bool) -> None:
     if chat and rendered:
         raise DataError("both chat and rendered are given", "Give one: a rendered string has its template already.")
+
+
+def check_not_a_file(prompt: str, remedy: str) -> None:
+    """Refuse the name of a file or a store, or what looks like a data file's. A plain word may be any folder's."""
+    is_there = False
+    with contextlib.suppress(OSError):  # Most prompts are too long for a name.
+        path = Path(prompt)
+        is_there = (
+            path.is_file() or (path / MANIFEST).is_file() or (bool(path.name) and "/" in prompt and path.is_dir())
+        )
+    if is_there or _DATA_FILE.fullmatch(prompt):
+        raise DataError(f"the prompt {brief(prompt)} is the name of a file", remedy)
 
 
 def check_same_vocabulary(prompts: object, tokenizer: Tokenizer) -> None:

@@ -142,6 +142,9 @@ class ChatSplitter:
         check_marked(self.traits, cleaned, options, prompt=not is_open)
         return prompt
 
+    def ends_in_answer(self, messages: Messages) -> bool:
+        return bool(self._clean(messages, None)[0][-1]["role"] == "assistant")
+
     def split(
         self, messages: Messages, tools: Tools | None = None, first_trained: int = 0, system: str | None = None
     ) -> list[Pieces]:

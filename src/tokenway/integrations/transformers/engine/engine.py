@@ -85,8 +85,10 @@ class Engine:
         logprobs = None if logprobs is None else check_int("logprobs", logprobs, 0, self.vocab_size)
         self._drawing = Drawing(masks, logprobs, logprobs_mode)
         budget = options.get("max_batch_tokens")
-        self._budget = self._forward.default_budget() if budget is None else check_int("max_batch_tokens", budget, 1)
-        self._forward.pass_tokens = min(self._forward.pass_tokens, self._budget)
+        self.max_batch_tokens = (
+            self._forward.default_budget() if budget is None else check_int("max_batch_tokens", budget, 1)
+        )
+        self._forward.pass_tokens = min(self._forward.pass_tokens, self.max_batch_tokens)
         self.num_beams = self._settle_beams(options)
         self._draft: DraftForward | None = None
         self._draft_tokens = self._settle_draft(options)
@@ -131,7 +133,7 @@ class Engine:
         from tokenway.integrations.transformers.engine.padded import PaddedBatches
 
         forward, seconds = self._forward, self._config.max_time or math.inf
-        shared = forward, self._budget, self._drawing, seconds
+        shared = forward, self.max_batch_tokens, self._drawing, seconds
         with without_dropout(forward.model, (self._draft or forward).model):
             for is_continuous, pairs in itertools.groupby(self._arranged(requests), lambda pair: pair[0]):
                 some = (request for _, request in pairs)
@@ -157,7 +159,9 @@ class Engine:
         for request in requests:
             window.append(request)
             tokens += request.most_tokens
-            if len(window) == _MOST_IN_A_WINDOW or (len(window) > 1 and tokens >= _BATCHES_IN_A_WINDOW * self._budget):
+            if len(window) == _MOST_IN_A_WINDOW or (
+                len(window) > 1 and tokens >= _BATCHES_IN_A_WINDOW * self.max_batch_tokens
+            ):
                 yield window
                 window, tokens = [], 0
         if window:
@@ -229,5 +233,5 @@ class Engine:
         from tokenway.integrations.transformers.engine.drafts import DraftModel, PromptLookup
 
         if self._draft:
-            return DraftModel(self._draft, self._budget, self._draft_tokens, self.vocab_size)
+            return DraftModel(self._draft, self.max_batch_tokens, self._draft_tokens, self.vocab_size)
         return PromptLookup(self._draft_tokens) if self._draft_tokens else None

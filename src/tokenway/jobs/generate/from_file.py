@@ -1,0 +1,317 @@
+"""Generating for every record of a file, into JSON Lines.
+
+A first pass checks each prompt, and copies it to a queue on disk. The queue then runs in stretches, which each start
+with an empty batch. So a run that redoes a stretch does the very same arithmetic, and writes the same bytes.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import datetime
+import functools
+import itertools
+import json
+import os
+import secrets
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal, NamedTuple, Unpack, cast
+
+import numpy as np
+import xxhash
+
+from tokenway.core.errors import DataError, check_choice, check_int, check_options, check_path
+from tokenway.core.files.publish import Draft
+from tokenway.jobs.generate.grammars import JsonSchema, grammar_of
+from tokenway.jobs.generate.job import Generation, Job, JobOptions, Model, Prompt
+from tokenway.jobs.generate.records import FileOptions, Found, PromptReader, RecordOptions, Records, as_json
+from tokenway.jobs.generate.resume import Output, State
+from tokenway.jobs.progress import progress_bar
+from tokenway.sampling.noise import row_seeds
+from tokenway.sampling.params import Controls, SamplingParams
+from tokenway.sources.options import DELIMITED, TABLES
+from tokenway.sources.readers.objects import Inputs
+from tokenway.sources.readers.streams import COMPRESSIONS
+from tokenway.sources.records import Bad, Record
+from tokenway.text.tokenizer.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from tokenway.store.store import Store
+    from tokenway.text.tokenizer.tokenizer import TokenizerSource
+    from tokenway.views.view import View
+
+DEFAULT_NEW_TOKENS = 256
+# In batches. A stretch's last steps run on few rows, so long ones waste less; but a stop loses the current one.
+_STRETCHES = (2, 4, 8, 16)
+_MOST_ROWS_IN_A_BATCH = 256
+_SECONDS_BETWEEN_LINES = 30
+
+
+class Options(FileOptions, RecordOptions, JobOptions, total=False):
+    """The keywords that `generate_file` shares with `prepare` and `generate`."""
+
+
+class Summary(NamedTuple):
+    """What `generate_file` wrote.
+
+    Attributes:
+        results, skipped: the lines of the output, and the records that gave none.
+        finish_reasons: how many results ended for each reason.
+        notes: which fields made the prompts, and whatever else the caller may not expect.
+    """
+
+    out: Path
+    results: int
+    skipped: int
+    tokens: int
+    finish_reasons: dict[str, int]
+    seed: int
+    notes: list[str]
+
+    def __str__(self) -> str:
+        ends = ", ".join(f"{count:,} {reason}" for reason, count in sorted(self.finish_reasons.items(), reverse=True))
+        head = f"{self.out}: {self.results:,} results ({ends}), {self.tokens:,} new tokens, seed {self.seed}"
+        return "\n".join([head, *self.notes])
+
+
+def generate_file(
+    model: Model,
+    tok: TokenizerSource,
+    inputs: Inputs | Store | View,
+    out: str | os.PathLike[str],
+    params: SamplingParams | Controls | None = None,
+    max_new_tokens: int | None = None,
+    seed: int | None = None,
+    *,
+    fields: Mapping[str, str] | None = None,
+    json_schema: JsonSchema | None = None,
+    regex: str | None = None,
+    choices: Sequence[str] | None = None,
+    ids: bool = False,
+    on_error: Literal["error", "skip"] = "error",
+    overwrite: bool = False,
+    progress: bool = True,
+    **options: Unpack[Options],
+) -> Summary:
+    """Continue the prompt of every record, and write JSON Lines: each record's own fields with a result, in order.
+
+    `out` appears once it is complete. After a stop the same call goes on, with the seed that it saved, and gives the
+    same file. Memory doesn't grow with the input. docs/generating-files.md has the details.
+
+    Args:
+        model, tok, params, seed, json_schema, regex, choices: as in `generate`, one for all records.
+        inputs: whatever `prepare` reads, or a store of prompts.
+        max_new_tokens: by default the generation config's, or else 256.
+        fields: the field that has a role, such as `{"prompt": "body"}`. A record's own grammar has the role
+            `json_schema`, `regex` or `choices`.
+        ids: also write the prompt's ids and the new ones, as `logprobs` does.
+        on_error: `skip` lists each bad or too long prompt in a file beside `out`, and goes on.
+        overwrite: replace `out`, or drop the results of a stopped job whose input or settings were different.
+        progress: report on stderr.
+        options: those of `prepare` on reading files, and the others of `generate`. `chat` is on if there is a
+            template. `last_answer` says whether to `continue` or to `replace` an answer that ends a conversation.
+    """
+    check_options(options, {**Options.__annotations__, **generate_file.__annotations__})
+    check_choice("on_error", on_error, ("error", "skip"))
+    seed = None if seed is None else check_int("seed", seed, -(2**63), 2**64 - 1)
+    grammar = grammar_of({"json_schema": json_schema, "regex": regex, "choices": choices})
+    path, tokenizer = _checked_out(out), Tokenizer.load(tok)
+
+    def own(group: type) -> dict[str, object]:
+        return {name: value for name, value in options.items() if name in group.__annotations__}
+
+    with Draft(path.parent, path.name) as draft:
+        output = Output(path, draft.hidden, overwrite=overwrite)
+        fresh = State(secrets.randbits(48) if seed is None else seed, datetime.date.today().isoformat())
+        earlier = output.earlier or fresh
+        records = Records(inputs, fields, path, draft.path, **cast(FileOptions, own(FileOptions)))
+        reader = PromptReader(records, tokenizer, earlier.date, **cast(RecordOptions, own(RecordOptions)))
+        job_options = cast(JobOptions, own(JobOptions))
+        if job_options.get("max_batch_tokens") is None:  # The default may depend on the memory that is free.
+            job_options["max_batch_tokens"] = earlier.max_batch_tokens
+        has_grammars = bool(grammar or records.grammar_fields)
+        job = Job(
+            model, tokenizer, params, max_new_tokens, DEFAULT_NEW_TOKENS, has_grammars=has_grammars, **job_options
+        )
+        queue = _Queue(draft.path, job, grammar)
+        queue.fill(records, reader, skips=on_error == "skip")
+
+        layout = _Layout.beside(queue.names, job.n, has_ids=ids, has_logprobs=options.get("logprobs") is not None)
+        settings = {"the input or its prompts": queue.checksum, "the grammar": str(grammar), "ids": str(ids)}
+        settings |= job.settings()
+        goes_on = output.can_go_on(settings, seed)
+        state = earlier if goes_on else State(fresh.seed, earlier.date, settings=settings)
+        rejects = path.with_name(f"{path.stem}.rejects.jsonl")
+        if not (goes_on and output.is_finished):
+            state.max_batch_tokens = job.engine.max_batch_tokens
+            with output.writing(state):
+                _run(queue, job, layout, output, state, shows_progress=progress)
+                queue.publish_rejects(rejects)
+    notes = _notes(records, reader, layout) + [f"Skipped {queue.skipped:,} records: see {rejects}"] * bool(
+        queue.skipped
+    )
+    return Summary(Path(out), queue.count * job.n, queue.skipped, state.tokens, state.finish_reasons, state.seed, notes)
+
+
+def _checked_out(out: str | os.PathLike[str]) -> Path:
+    path = check_path("out", out).resolve()
+    if out == "-" or (path.exists() and not path.is_file()):
+        raise DataError("this is not a file that can be replaced", "Give a name such as answers.jsonl.", str(out))
+    if path.suffix.lower() in COMPRESSIONS or path.suffix.lower() in (f".{name}" for name in (*TABLES, *DELIMITED)):
+        raise DataError("the output is plain JSON Lines", "Give a name such as answers.jsonl.", str(out))
+    return path
+
+
+class _Queue:
+    """The checked prompts with their records, in a file in `folder`.
+
+    Attributes:
+        count, skipped: the prompts, and the records that gave none.
+        names: every field that a record has.
+        checksum: of all that the results take from the input.
+    """
+
+    def __init__(self, folder: Path, job: Job, grammar: str | None) -> None:
+        self._path, self._rejects, self._job, self._grammar = folder / "queue", folder / "rejects", job, grammar
+        (self._params,) = job.params_for(1)
+        job.check_grammar(self._params, grammar)
+        self.count = self.skipped = 0
+        self.names: set[str] = set()
+        self.checksum = ""
+
+    def fill(self, records: Records, reader: PromptReader, *, skips: bool) -> None:
+        checksum, first_error = xxhash.xxh3_64(), None
+        with self._path.open("w", encoding="utf-8") as queue, self._rejects.open("w", encoding="utf-8") as rejects:
+            for number, found in enumerate(records):
+                try:
+                    record, ids, grammar = reader.read(found)
+                    room = self._job.room(ids, self._params, grammar)
+                except DataError as error:
+                    if not skips:
+                        remedy = f"{error.remedy} To pass over such records, add --on-error skip."
+                        raise DataError(error.cause, remedy, error.place).at(found.place) from None
+                    first_error = first_error or error.at(found.place)
+                    self.skipped += 1
+                    rejects.write(f"{_rejection(found, error)}\n")
+                    continue
+                entry = json.dumps([number, record, ids.tolist(), grammar, room])
+                queue.write(f"[{entry}, {json.dumps(found.place)}]\n")
+                checksum.update(entry.encode())
+                self.names.update(record)
+                self.count += 1
+        if not self.count:
+            cause = f"no record gave a prompt; the first was refused thus: {first_error}"
+            raise DataError(cause) if first_error else DataError("there is no record", "Give input that holds some.")
+        for role, name in records.grammar_fields.items():
+            if name not in reader.used:
+                raise DataError(f"no record has a value for {name!r}", f"Correct the name in --field {role}={name}.")
+        self.checksum = checksum.hexdigest()
+
+    def read(self, first: int) -> Iterator[tuple[Prompt, Record]]:
+        with self._path.open(encoding="utf-8") as queue:
+            for line in itertools.islice(queue, first, None):
+                (number, record, ids, grammar, room), place = json.loads(line)
+                yield Prompt(number, np.array(ids), self._params, grammar or self._grammar, room, place), record
+
+    def publish_rejects(self, path: Path) -> None:
+        if self.skipped:
+            self._rejects.replace(path)
+        else:
+            path.unlink(missing_ok=True)
+
+
+def _rejection(found: Found, error: DataError) -> str:
+    line = {"place": found.place, "reason": str(error)}
+    with contextlib.suppress(DataError):  # That it is not plain data may be the very reason.
+        return as_json(line | {"record": found.value.text if isinstance(found.value, Bad) else found.value})
+    return as_json(line)
+
+
+class _Layout(NamedTuple):
+    """The fields that a result adds to its record. All get `suffix`, if a record has the name of one."""
+
+    names: tuple[str, ...]
+    suffix: str
+
+    @classmethod
+    def beside(cls, taken: set[str], n: int, *, has_ids: bool, has_logprobs: bool) -> _Layout:
+        names = ("generated_text", "finish_reason", "prompt_tokens", "generated_tokens")
+        names += ("sample",) * (n > 1) + ("prompt_ids", "token_ids") * (has_ids or has_logprobs)
+        names += ("logprobs", "top_logprobs") * has_logprobs
+        suffixes = itertools.chain([""], (f"_{number}" for number in itertools.count(2)))
+        return cls(names, next(end for end in suffixes if taken.isdisjoint(name + end for name in names)))
+
+    def line(self, record: Record, result: Generation, sample: int) -> str:
+        counts = {"prompt_tokens": len(result.prompt_ids), "generated_tokens": len(result.token_ids)}
+        values = vars(result) | counts | {"generated_text": result.text, "sample": sample}
+        return as_json(record | {name + self.suffix: values[name] for name in self.names})
+
+
+def _run(queue: _Queue, job: Job, layout: _Layout, output: Output, state: State, *, shows_progress: bool) -> None:
+    seed_of = functools.partial(_seed_of, state.seed)
+    waiting = queue.read(state.prompts)
+    with _progress(state.prompts * job.n, queue.count * job.n, state.seed, enabled=shows_progress) as advance:
+        while stretch := _next_stretch(waiting, state.stretches, job):
+            unwritten = ((prompt, record, sample) for prompt, record in stretch for sample in range(job.n))
+            finished: dict[int, Generation] = {}
+            results = job.run((prompt for prompt, _ in stretch), seed_of)
+            with contextlib.closing(results):
+                for prompt, record, sample in unwritten:
+                    while (wanted := prompt.number * job.n + sample) not in finished:
+                        index, result = next(results)
+                        finished[index] = result
+                        advance()
+                    result = finished.pop(wanted)
+                    output.write(layout.line(record, result, sample))
+                    state.tokens += len(result.token_ids)
+                    state.finish_reasons[result.finish_reason] = state.finish_reasons.get(result.finish_reason, 0) + 1
+            state.stretches += 1
+            state.prompts += len(stretch)
+            output.save(state)
+
+
+def _seed_of(seed: int, index: int) -> int:
+    return int(np.ravel(row_seeds(seed, 1, index))[0])
+
+
+def _next_stretch(waiting: Iterable[tuple[Prompt, Record]], number: int, job: Job) -> list[tuple[Prompt, Record]]:
+    batches = _STRETCHES[min(number, len(_STRETCHES) - 1)]
+    stretch, tokens = [], 0
+    for prompt, record in waiting:
+        stretch.append((prompt, record))
+        tokens += job.n * (len(prompt.ids) + prompt.room)
+        if tokens >= batches * job.engine.max_batch_tokens or job.n * len(stretch) >= batches * _MOST_ROWS_IN_A_BATCH:
+            break
+    return stretch
+
+
+@contextlib.contextmanager
+def _progress(done: int, total: int, seed: int, *, enabled: bool) -> Iterator[Callable[[], None]]:
+    """Yields the function to call for each result. A terminal gets a bar, and a log a line now and then."""
+    if enabled:
+        start = f"Going on after {done:,} of {total:,} results" if done else f"Generating {total:,} results"
+        print(f"{start}, with seed {seed}", file=sys.stderr, flush=True)
+    is_log, last_line = enabled and not sys.stderr.isatty(), time.monotonic()
+    with progress_bar(total - done, enabled=enabled) as advance_bar:
+
+        def advance() -> None:
+            nonlocal done, last_line
+            done += 1
+            note = f"{done:,} of {total:,} results"
+            advance_bar(1, note)
+            if is_log and (done == total or time.monotonic() > last_line + _SECONDS_BETWEEN_LINES):
+                print(note, file=sys.stderr, flush=True)
+                last_line = time.monotonic()
+
+        yield advance
+
+
+def _notes(records: Records, reader: PromptReader, layout: _Layout) -> list[str]:
+    notes = [f"Used: {', '.join(reader.used)}"]
+    if layout.suffix:
+        notes.append(f"The new fields end in {layout.suffix}, as the records have one of their names")
+    if records.left_out:
+        notes.append(f"Not read: {len(records.left_out):,} files, such as {records.left_out[0]}")
+    return notes

@@ -1,0 +1,250 @@
+"""A model with its settings: ids go in, and results with their text come out."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias, Unpack, cast
+
+import xxhash
+
+from tokenway.core.errors import DataError, check_int
+from tokenway.core.ragged import Array, on_host
+from tokenway.integrations.transformers.engine.engine import Engine, EngineOptions
+from tokenway.integrations.transformers.engine.request import Request
+from tokenway.integrations.transformers.generation_config import with_stop_ids
+from tokenway.integrations.transformers.models import Device, model_on
+from tokenway.jobs.generate.grammars import Masks
+from tokenway.sampling.logprobs import LogprobsMode
+from tokenway.sampling.params import Controls, RowParams, SamplingParams, per_row
+from tokenway.text.chat.chat import ChatSplitter
+from tokenway.text.detokenizer import Detokenizer, checked_stops
+from tokenway.text.tokenizer.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    import torch
+    from llguidance import LLMatcher
+
+Model: TypeAlias = "torch.nn.Module | str | os.PathLike[str]"
+OnText: TypeAlias = Callable[[int, str], object]
+
+
+@dataclass
+class Generation:
+    """One continuation of a prompt.
+
+    Attributes:
+        prompt_index: which prompt this continues.
+        text: what was generated, without the stop token or stop string.
+        token_ids: what was drawn, with the stop token if there was one.
+        finish_reason: `stop` after a stop token, a stop string or a complete structured output; `length` if it was cut
+            short, at `max_new_tokens` or the model's last position; `error` if its grammar could not be followed.
+        prompt_ids: what the model was given.
+        logprobs: the log-probability of each of `token_ids`, if they were asked for.
+        top_logprobs: then also, for each of them, the best tokens' ids and log-probabilities, best first.
+    """
+
+    prompt_index: int
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    finish_reason: str = ""
+    prompt_ids: list[int] = field(default_factory=list)
+    logprobs: list[float] | None = None
+    top_logprobs: list[dict[int, float]] | None = None
+
+
+class Prompt(NamedTuple):
+    """A checked prompt. `room` is the most tokens that it may get, and `place` what an error calls it."""
+
+    number: int
+    ids: Array
+    params: SamplingParams
+    grammar: str | None
+    room: int
+    place: str
+
+
+class JobOptions(EngineOptions, total=False):
+    """Keywords of `generate` that hold for all prompts."""
+
+    n: int | None
+    stop: str | Sequence[str]
+    skip_special_tokens: bool
+    logprobs: int | None
+    logprobs_mode: LogprobsMode
+    device: Device | None
+
+
+class Job:
+    """`generate` describes the arguments. With `params` of None or a dict, the model's generation config is followed.
+
+    Attributes:
+        n: the results for each prompt.
+        stops: the caller's stop strings, and the config's.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        tokenizer: Tokenizer,
+        params: RowParams | Controls | None,
+        max_new_tokens: int | None,
+        default_new_tokens: int = 64,
+        *,
+        has_grammars: bool,
+        n: int | None = None,
+        stop: str | Sequence[str] = (),
+        skip_special_tokens: bool = False,
+        logprobs: int | None = None,
+        logprobs_mode: LogprobsMode = "raw",
+        device: Device | None = None,
+        **options: Unpack[EngineOptions],
+    ) -> None:
+        # Mistakes shouldn't wait for the model to load.
+        self._max_new_tokens = None if max_new_tokens is None else check_int("max_new_tokens", max_new_tokens, 1)
+        n, stops = None if n is None else check_int("n", n, 1), checked_stops(stop)
+        changes = cast(Controls, params or {}) if isinstance(params, Mapping | None) else None
+        SamplingParams(**changes or {})
+        self._follows_config = changes is not None
+
+        self.tokenizer, self.model = tokenizer, model_on(model, device)
+        self.engine = engine = Engine(
+            self.model,
+            follows_config=self._follows_config,
+            logprobs=logprobs,
+            logprobs_mode=logprobs_mode,
+            masks=self._bitmask if has_grammars else None,
+            **options,
+        )
+        self.n, self.stops = n or engine.n, stops + checked_stops(engine.stop_strings)
+        if self.stops and engine.num_beams > 1:
+            raise DataError("beam search can't end at stop strings", "Leave them out, or give num_beams=1.")
+        self._params = cast(RowParams, params) if changes is None else engine.params(**changes)
+        self._default_new_tokens, self._skips_special_tokens = default_new_tokens, skip_special_tokens
+        self._logprobs = None if logprobs is None else (logprobs, logprobs_mode)
+        self._beams = engine.num_beams, options.get("length_penalty"), options.get("early_stopping")
+
+    def params_for(self, count: int) -> list[SamplingParams]:
+        """Each prompt's, with every id that ends an answer."""
+        return with_stop_ids(per_row(self._params, count), [*self.engine.stop_ids, *_tokenizer_stops(self.tokenizer)])
+
+    def room(self, ids: Array, params: SamplingParams, grammar: str | None) -> int:
+        """The most tokens that a prompt may get. Raises `DataError` for one that can't be continued."""
+        self.check_grammar(params, grammar)
+        return self.engine.room(ids, self._max_new_tokens, self._default_new_tokens)
+
+    def check_grammar(self, params: SamplingParams, grammar: str | None) -> None:
+        if grammar is None:
+            return
+        if self.stops:
+            raise DataError("a stop string could end a structured output too soon", "Leave out stop.")
+        self._masks.check(grammar, params.stop_token_ids)
+
+    def settings(self) -> dict[str, str]:
+        """All that the results depend on besides the prompts and the seed, by the name that a message gives it."""
+        config = self.model.generation_config.to_diff_dict() | {"transformers_version": None}
+        settings = {
+            "the model": _fingerprint(self.model),
+            "its generation config": config,
+            "the tokenizer": self.tokenizer.fingerprint,
+            "the controls": (self.params_for(1), self._follows_config),
+            "max_new_tokens": self._max_new_tokens,
+            "n": self.n,
+            "stop": self.stops,
+            "skip_special_tokens": self._skips_special_tokens,
+            "logprobs": self._logprobs,
+            "beam search": self._beams,
+        }
+        return {name: repr(value) for name, value in settings.items()}
+
+    def run(
+        self, prompts: Iterable[Prompt], seed_of: Callable[[int], int], on_text: OnText | None = None
+    ) -> Generator[tuple[int, Generation], None, None]:
+        """Each result as it finishes, with its index: `n` times its prompt's number, plus that of the sample."""
+        rows = (
+            _Row(self, prompt, prompt.number * self.n + sample, seed_of, on_text)
+            for prompt in prompts
+            for sample in range(self.n)
+        )
+        for row in cast(Iterator[_Row], self.engine.run(rows)):
+            result = row.result()
+            if self._logprobs:
+                result.logprobs, result.top_logprobs = row.logprobs, row.top_logprobs
+            yield row.index, result
+
+    def stream_for(self, prompt: Prompt) -> Detokenizer:
+        least = max(prompt.params.min_new_tokens, prompt.params.min_length - len(prompt.ids))
+        context = () if self.model.config.is_encoder_decoder else prompt.ids
+        return Detokenizer(
+            self.tokenizer,
+            context,
+            stop=self.stops,
+            min_new_tokens=least,
+            skip_special_tokens=self._skips_special_tokens,
+        )
+
+    def matcher_for(self, prompt: Prompt) -> LLMatcher | None:
+        return None if prompt.grammar is None else self._masks.matcher(prompt.grammar, prompt.params.stop_token_ids)
+
+    @functools.cached_property
+    def _masks(self) -> Masks:
+        return Masks(self.tokenizer, self.engine.vocab_size)
+
+    def _bitmask(self, rows: Sequence[Request]) -> Array | None:
+        return self._masks.bitmask([row.matcher for row in cast(Sequence[_Row], rows)])
+
+
+class _Row(Request):
+    """Follows its tokens with a detokenizer and a matcher, which are made only once it runs."""
+
+    def __init__(
+        self, job: Job, prompt: Prompt, index: int, seed_of: Callable[[int], int], on_text: OnText | None
+    ) -> None:
+        super().__init__(prompt.ids, prompt.params, seed_of(index), prompt.room, index % job.n, place=prompt.place)
+        self.index, self._job, self._prompt, self._on_text = index, job, prompt, on_text
+        self._pieces: list[str] = []
+
+    @functools.cached_property
+    def matcher(self) -> LLMatcher | None:
+        return self._job.matcher_for(self._prompt)
+
+    @functools.cached_property
+    def _stream(self) -> Detokenizer:
+        return self._job.stream_for(self._prompt)
+
+    def on_token(self, token: int) -> bool:
+        self._give(self._stream.add(token))
+        if self.matcher is None:
+            return self._stream.stopped_by is not None
+        self.matcher.consume_token(token)
+        return self.matcher.is_stopped()  # Only a stop token could follow, which is not worth a forward pass.
+
+    def result(self) -> Generation:
+        self._give(self._stream.finish())
+        reason = "stop" if self._stream.stopped_by else self.finish_reason
+        if self.matcher is not None and reason == "stop" and not self.matcher.is_accepting():
+            reason = "error"
+        return Generation(self._prompt.number, "".join(self._pieces), self.token_ids, reason, self.prompt_ids.tolist())
+
+    def _give(self, piece: str) -> None:
+        self._pieces.append(piece)
+        if piece and self._on_text:
+            self._on_text(self.index, piece)
+
+
+def _fingerprint(model: torch.nn.Module) -> str:
+    """Of a few values from each weight, which is enough to tell two checkpoints apart."""
+    checksum = xxhash.xxh3_64()
+    for weight in model.parameters():
+        if not weight.is_meta:
+            checksum.update(on_host(weight.detach().flatten()[:: weight.numel() // 64 + 1]).tobytes())
+    return checksum.hexdigest()
+
+
+def _tokenizer_stops(tokenizer: Tokenizer) -> list[int]:
+    """Its end token, and the one with which its chat template closes an answer."""
+    if "default" in tokenizer.definition.templates:
+        return [tokenizer.exact.id_of(stop) for stop in ChatSplitter.kept(tokenizer, {}).traits.stops]
+    return [] if tokenizer.eos_id is None else [tokenizer.eos_id]

@@ -1,0 +1,275 @@
+"""The prompt in each record of a job's input: anything that `prepare` reads, or a store of prompts."""
+
+from __future__ import annotations
+
+import base64
+import dataclasses
+import datetime
+import decimal
+import functools
+import itertools
+import json
+import sys
+import uuid
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal, NamedTuple, TypedDict, Unpack, get_args
+
+from tokenway.core.errors import DataError, brief, check_choice, check_mapping
+from tokenway.core.ragged import Array
+from tokenway.jobs.generate.grammars import GRAMMAR_OPTIONS, grammar_of
+from tokenway.jobs.generate.prompts import check_not_rendered, check_one_form, check_same_vocabulary, ids_of
+from tokenway.sources.options import TABLES, Format, ReadOptions, SplitBy
+from tokenway.sources.readers.finding.finder import Finder
+from tokenway.sources.readers.inputs import Input
+from tokenway.sources.readers.objects import Given, Inputs, find_given
+from tokenway.sources.readers.plan import Planner
+from tokenway.sources.readers.segments import SegmentReader
+from tokenway.sources.readers.tables import open_table
+from tokenway.sources.records import Record, records_of
+from tokenway.sources.roles import lookup, role_of
+from tokenway.sources.shapes.cells import Reading, as_list
+from tokenway.sources.shapes.converter import as_record
+from tokenway.sources.shapes.exchanges import Chat, read_exchange
+from tokenway.sources.shapes.recognition import recognise
+from tokenway.sources.shapes.tasks import PROMPTS
+from tokenway.store.native.manifest import MANIFEST
+from tokenway.store.store import Store
+from tokenway.text.chat.chat import ChatSplitter
+from tokenway.text.tokenizer.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from tokenway.text.chat.messages import Tools
+
+LastAnswer = Literal["continue", "replace"]
+
+_ASKING_ROLES = {"prompt", "instruction", "question", "messages"}
+_DATASET_ROWS = 1024
+
+
+class FileOptions(TypedDict, total=False):
+    """How the input is read, as in `prepare`."""
+
+    split: str | None
+    format: Format | None
+    encoding: str
+    split_by: SplitBy
+    separator: str | None
+    header: Sequence[str]
+    quoting: bool | None
+
+
+class Found(NamedTuple):
+    """A value of the input, which may be no sound record, and where it stands."""
+
+    value: object
+    place: str
+    is_text: bool = False
+
+
+class Records:
+    """Finds the input at once, and reads it when iterated. Copies, as of a pipe, go in `scratch`.
+
+    Attributes:
+        fields: the caller's, for the roles that make the prompt.
+        grammar_fields: those for `GRAMMAR_OPTIONS`.
+        store: the input, if it is a store or a view.
+        left_out: the files that were found, and are not read.
+    """
+
+    def __init__(
+        self, inputs: Inputs, fields: Mapping[str, str] | None, out: Path, scratch: Path, **given: Unpack[FileOptions]
+    ) -> None:
+        named = {"prompt" if role == "text" else role: name for role, name in check_mapping("fields", fields).items()}
+        self.grammar_fields = {role: named.pop(role) for role in GRAMMAR_OPTIONS if role in named}
+        self.options = ReadOptions(
+            split=given.get("split"),
+            format=given.get("format"),
+            encoding=given.get("encoding", "utf-8"),
+            split_by=given.get("split_by", "line"),
+            separator=given.get("separator"),
+            header=tuple(given.get("header", ())),
+            quoting=given.get("quoting"),
+            task=PROMPTS.name,
+            fields=named,
+            keep=("*",),  # With any kept field, the JSON reader rounds no long number.
+            ignore=(),
+            chat=None,
+            align={},
+            takes_ids=False,  # Which would leave a table's rows in Arrow's form.
+        )
+        self._scratch, self.store = scratch, _as_store(inputs)
+        finder = Finder(self.options, scratch.parent, scratch, {})
+        self._given = find_given(inputs, self.options, finder) if self.store is None else Given([])
+        if any(source.path == str(out) for source in self._given.sources):
+            raise DataError("the output is among the inputs", "Choose another out.", str(out))
+        self.left_out = [*self._given.left_out, *(source.name for source in self._given.other_splits)]
+
+    def __iter__(self) -> Iterator[Found]:
+        given = self._given
+        if self.store is not None:
+            return (Found(row, f"{brief(self.store, 200)}, row {index}") for index, row in enumerate(self.store))
+        if given.has_files:
+            return itertools.chain.from_iterable(map(self._in_file, given.sources))
+        records: Iterable[object] = given.records or ()
+        if given.dataset is not None:
+            records = itertools.chain.from_iterable(map(records_of, given.dataset.iter(_DATASET_ROWS)))
+        return (Found(record, given.sources[0].place(number)) for number, record in enumerate(records, 1))
+
+    def _in_file(self, source: Input) -> Iterator[Found]:
+        options = self.options
+        if source.format in TABLES:  # Only the columns that may be used are read otherwise.
+            with open_table(source) as table:
+                options = dataclasses.replace(options, keep=tuple(table.schema.names))
+        for segment in Planner(options, self._scratch).segments(source, sys.maxsize):
+            for records in SegmentReader(segment, options):
+                for value, number in zip(records.values, records.numbers.tolist(), strict=True):
+                    yield Found(value, source.place(segment.start + number), records.is_text)
+
+
+def _as_store(inputs: Inputs) -> Iterable[object] | None:
+    if isinstance(inputs, Store) or hasattr(inputs, "pieces"):
+        return inputs
+    paths = inputs if isinstance(inputs, list) and len(inputs) == 1 else [inputs]
+    if isinstance(paths[0], str | Path) and Path(paths[0], MANIFEST).is_file():
+        return Store.open(paths[0])
+    return None
+
+
+class RecordOptions(TypedDict, total=False):
+    """How a record becomes a prompt."""
+
+    chat: bool | None
+    rendered: bool
+    system: str | None
+    tools: Tools | None
+    template_options: Mapping[str, object] | None
+    last_answer: LastAnswer | None
+
+
+class PromptReader:
+    """Turns records into ids. No field is refused for being unused, since all of them go to the output.
+
+    Attributes:
+        used: the fields that have gone into prompts or grammars.
+    """
+
+    def __init__(
+        self,
+        records: Records,
+        tokenizer: Tokenizer,
+        date: str,
+        *,
+        chat: bool | None = None,
+        rendered: bool = False,
+        system: str | None = None,
+        tools: Tools | None = None,
+        template_options: Mapping[str, object] | None = None,
+        last_answer: LastAnswer | None = None,
+    ) -> None:
+        check_one_form(chat, rendered)
+        check_same_vocabulary(records.store, tokenizer)
+        if last_answer is not None:
+            check_choice("last_answer", last_answer, get_args(LastAnswer))
+        self._records, self._tokenizer, self._date = records, tokenizer, date
+        self._system, self._tools, self._last_answer, self._is_rendered = system, tools, last_answer, rendered
+        self._template_options = check_mapping("template_options", template_options)
+        self._has_chat_options = bool(system is not None or tools or template_options)
+        self._takes_ids = not (chat or self._has_chat_options or records.options.fields)
+        if chat is None:
+            chat = not rendered and (self._has_chat_options or bool(tokenizer.definition.templates))
+        self._chat = chat
+        self._splitter = functools.lru_cache(maxsize=16)(self._new_splitter)
+        self._is_plain_text: bool | None = None
+        self.used: dict[str, None] = {}
+
+    def read(self, found: Found) -> tuple[Record, Array, str | None]:
+        """The record as plain JSON, its prompt's ids, and its own grammar."""
+        value = dict(found.value) if isinstance(found.value, Mapping) else found.value
+        record: Record = json.loads(as_json(as_record(value, is_text=found.is_text)))
+        if self._takes_ids and record.get("input_ids") is not None:
+            self.used["input_ids"] = None
+            ids = ids_of(record | {"input_ids": as_list(record["input_ids"])}, self._tokenizer)
+        else:
+            ids = self._encode(record)
+        if not len(ids):
+            raise DataError("the prompt is empty", "Fill it in, or remove the record.")
+        return record, ids, self._grammar(record)
+
+    def _encode(self, record: Record) -> Array:
+        keys = recognise(record, self._options_for(record)).keys
+        self.used |= dict.fromkeys(keys.values())
+        values = {role: lookup(record, key) for role, key in keys.items()}
+        asked = [value for role, value in values.items() if role in (*_ASKING_ROLES, "input")]
+        if not any(value.strip() if isinstance(value, str) else value != [] for value in asked):
+            raise DataError("the prompt is empty", "Fill it in, or remove the record.")
+        for role, value in values.items():
+            if isinstance(value, str) and role != "messages" and not self._is_rendered:
+                check_not_rendered(value, self._tokenizer, chat=self._chat)
+        exchange = read_exchange(values, Reading(self._chat, are_cells=False))
+        if isinstance(exchange, Chat):
+            return self._tokenizer.encode(self._render(exchange), False, rendered=True)
+        if self._has_chat_options:
+            raise DataError("system, tools or template_options are given, but the prompt is no chat", "Give --chat.")
+        return self._tokenizer.encode(exchange.prompt, not self._is_rendered, rendered=self._is_rendered)
+
+    def _options_for(self, record: Record) -> ReadOptions:
+        """In input that has no prompts as such, as its first record shows, the text is the prompt."""
+        options = self._records.options
+        names = {role_of(name): name for name in record}
+        has_prompt = not _ASKING_ROLES.isdisjoint([*names, *options.fields])
+        text = names.get("text") or names.get("input")
+        if self._is_plain_text is None and (has_prompt or text):
+            self._is_plain_text = not has_prompt
+        if self._is_plain_text and text and not has_prompt:
+            return dataclasses.replace(options, fields={**options.fields, "prompt": text})
+        return options
+
+    def _render(self, chat: Chat) -> str:
+        splitter, messages = self._splitter(json.dumps(chat.template_options or {})), chat.prompt
+        if self._last_answer != "continue" and splitter.ends_in_answer(messages):
+            if self._last_answer is None:
+                remedy = "Give --last-answer replace to answer anew, or --last-answer continue if it is only a start."
+                raise DataError("the conversation ends in an answer", remedy)
+            while len(messages) > 1 and splitter.ends_in_answer(messages):
+                messages = messages[:-1]
+        return splitter.render_prompt(messages, chat.tools or self._tools, self._system)
+
+    def _new_splitter(self, own_options: str) -> ChatSplitter:
+        """A record's own template options come before the job's."""
+        own = json.loads(own_options)
+        if tokens := own.keys() & self._tokenizer.definition.named_tokens:
+            raise DataError(f"a record can't set the template's {min(tokens)}", "Remove that option.")
+        return ChatSplitter(self._tokenizer, self._template_options | own, date=self._date)
+
+    def _grammar(self, record: Record) -> str | None:
+        given = {}
+        for role, name in self._records.grammar_fields.items():
+            if (value := lookup(record, name)) not in (None, ""):
+                given[role], self.used[name] = as_list(value) if role == "choices" else value, None
+        return grammar_of(given)
+
+
+def as_json(value: object) -> str:
+    """One line. Whole numbers of any length stay exact, as does NaN."""
+    try:
+        line = json.dumps(value, ensure_ascii=False, default=_plain)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise DataError(f"the record can't be written as JSON: {error}", "Give plain data.") from None
+    for separator in "\x85\u2028\u2029":  # Some readers take these for line ends.
+        line = line.replace(separator, f"\\u{ord(separator):04x}")
+    return line.encode(errors="backslashreplace").decode()  # Half of a surrogate pair gets its JSON escape.
+
+
+def _plain(value: object) -> object:
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, datetime.date | datetime.time):
+        return value.isoformat()
+    if isinstance(value, bytes):
+        return base64.b64encode(value).decode()
+    if isinstance(value, decimal.Decimal | uuid.UUID | datetime.timedelta):
+        return str(value)
+    if isinstance(value, Mapping):
+        return dict(value)
+    raise TypeError(f"it holds a {type(value).__name__}")
