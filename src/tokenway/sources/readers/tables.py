@@ -14,11 +14,7 @@ import orjson
 
 from tokenway.core.errors import DataError
 from tokenway.rows.serialized import SCHEMA_KEY
-from tokenway.sources.options import ReadOptions
-from tokenway.sources.readers.inputs import Input
-from tokenway.sources.records import Record, TableRows, id_fields, records_of
-from tokenway.sources.roles import (
-    given_names,
+from tokenway.sources.hints import (
     has_only_source,
     is_metadata,
     likeness_beside_label,
@@ -26,10 +22,11 @@ from tokenway.sources.roles import (
     may_be_learnt,
     names_label,
     names_split,
-    plain_name,
-    role_of,
-    usable_names,
 )
+from tokenway.sources.options import ReadOptions
+from tokenway.sources.readers.inputs import Input
+from tokenway.sources.records import Record, TableRows, id_fields, records_of
+from tokenway.sources.roles import given_names, plain_name, role_of, usable_names
 
 if TYPE_CHECKING:
     import pyarrow as pa

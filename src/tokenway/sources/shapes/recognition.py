@@ -7,19 +7,16 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from tokenway.core.errors import DataError, brief, check_choice, suggest
+from tokenway.sources.hints import likeness_of, may_be_learnt, names_label, shows_provenance
 from tokenway.sources.options import ReadOptions
 from tokenway.sources.records import Record, has_ids, id_fields
 from tokenway.sources.roles import (
     OPTIONAL_ROLES,
     ROLES,
-    likeness_of,
     lookup,
-    may_be_learnt,
-    names_label,
     plain_name,
     role_of,
     roles_among,
-    shows_provenance,
     stand_ins,
     usable_names,
 )

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tokenway.core.errors import DataError, brief
 from tokenway.rows.fields import Field
-from tokenway.sources.roles import is_metadata
+from tokenway.sources.hints import is_metadata
 from tokenway.sources.shapes.cells import Reading, Values, as_text, parsed
 from tokenway.sources.shapes.labels import clean_score
 

@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Generic, Literal, NamedTuple, TypeVar
 
 from tokenway.rows.kinds import KindName
+from tokenway.sources.hints import shows_provenance
 from tokenway.sources.options import ReadOptions
 from tokenway.sources.records import Record
-from tokenway.sources.roles import OPTIONAL_ROLES, is_row_id, lookup, plain_name, shows_provenance
+from tokenway.sources.roles import OPTIONAL_ROLES, is_row_id, lookup, plain_name
 from tokenway.sources.shapes.annotations import read_spanned, read_tagged
 from tokenway.sources.shapes.cells import Reading, Values, read_text, read_texts
 from tokenway.sources.shapes.choices import read_choices

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 import shlex
 from collections import Counter
@@ -9,26 +10,23 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
 from tokenway.core.errors import DataError, brief
-from tokenway.sources.options import ReadOptions
-from tokenway.sources.records import Record
-from tokenway.sources.roles import (
+from tokenway.sources.hints import (
     Likeness,
     has_only_source,
     is_metadata,
-    is_row_id,
     likeness_beside_label,
     likeness_of,
-    lookup,
     may_be_learnt,
     names_explanation,
     names_label,
     names_origin,
     names_split,
     names_verdict,
-    plain_name,
-    role_of,
     shows_provenance,
 )
+from tokenway.sources.options import ReadOptions
+from tokenway.sources.records import Record
+from tokenway.sources.roles import is_row_id, lookup, plain_name, role_of
 from tokenway.sources.shapes.cells import Values, as_number, is_prose
 from tokenway.sources.shapes.exchanges import ends_unanswered
 from tokenway.sources.shapes.label_lists import FLAG, as_flag
@@ -78,48 +76,74 @@ def spare_fields(
     """
     settled = {plain_name(name) for name in (*keys.values(), *options.keep, *options.ignore)}
     settled |= {path.rsplit(".", depth)[0] for path in settled for depth in range(path.count(".") + 1)}
-    is_plain_text = keys.keys() == {"text"}
-    # A corpus says where its documents are from. Without that, a text's other fields may be what is to be learnt.
-    is_corpus = is_plain_text and bool(options.task or shows_provenance(record))
-    is_surely_text = is_corpus and bool(role_of(keys["text"]) or "text" in options.fields)
-    learns_class = {"text", "label"} <= keys.keys() or not keys.keys().isdisjoint(_CHOICES)
-    may_have_flags = is_corpus and not options.task and has_only_source(record)
-    has_flags = any(role.startswith(FLAG) for role in keys)
-    used_stems = set(map(_unnumbered, keys.values()))
-    stems = Counter(map(_unnumbered, record.keys() - keys.values()))  # As of `alt1` and `alt2`.
-    spares = []
-    for name, value in (record | inner_fields(record, options.fields.values())).items():
-        if value is None or plain_name(name) in settled:
-            continue
-        if (has_flags and not is_row_id(name)) or (may_have_flags and may_be_learnt(name) and not role_of(name)):
-            spares.append(Spare(name, None, "a class", False))
-        is_inner = name not in record
+    setting = _Setting(record, keys, roles, options)
+    fields = record | inner_fields(record, options.fields.values())
+    unused = {name: value for name, value in fields.items() if value is not None and plain_name(name) not in settled}
+    classes = [Spare(name, None, "a class", False) for name in unused if setting.may_be_class(name)]
+    return (*filter(None, itertools.starmap(setting.spare, unused.items())), *classes)
+
+
+class _Setting:
+    """What a record's used fields say of its others."""
+
+    def __init__(self, record: Record, keys: Mapping[str, str], roles: Mapping[str, str], options: ReadOptions) -> None:
+        self._record, self._keys, self._roles, self._options = record, keys, roles, options
+        self._is_plain_text = keys.keys() == {"text"}
+        # A corpus says where its documents are from. Without that, a text's other fields may be what is to be learnt.
+        self._is_corpus = self._is_plain_text and bool(options.task or shows_provenance(record))
+        self._is_surely_text = self._is_corpus and bool(role_of(keys["text"]) or "text" in options.fields)
+        self._is_labelled = {"text", "label"} <= keys.keys()
+        self._used_stems = set(map(_unnumbered, keys.values()))
+        self._other_stems = Counter(map(_unnumbered, record.keys() - keys.values()))
+
+    def may_be_class(self, name: str) -> bool:
+        """If it holds 0 or 1: beside a column for each class, or beside a text that shows only its `source`."""
+        if any(role.startswith(FLAG) for role in self._keys):
+            return not is_row_id(name)
+        is_gathered = self._is_corpus and not self._options.task and has_only_source(self._record)
+        return is_gathered and may_be_learnt(name) and not role_of(name)
+
+    def spare(self, name: str, value: object) -> Spare | None:
+        is_inner = name not in self._record
         own_name = name.rpartition(".")[2] if is_inner else name
-        role, likeness = role_of(own_name) if is_inner else roles.get(name), likeness_of(own_name)
-        if plain_name(own_name) in ("source", "src"):  # Mostly where the record came from.
-            role = None
-        if is_plain_text and names_label(own_name):
-            role = "label"
-        if plain_name(name) == "score" and "messages" not in keys and keys.keys() & {"answer", "completion"}:
-            spares.append(Spare(name, None, None, not (options.task or shows_provenance(record))))
-        if plain_name(own_name) in WEAK_LABELS or (role and _is_settled(role, name, record, keys, options)):
-            continue
-        if (is_plain_text and _describes_page(name, value)) or (is_surely_text and likeness == "a passage"):
-            continue
-        if learns_class and names_explanation(own_name):  # It gives the class away, so it is no input.
-            continue
-        if _unnumbered(name) in used_stems:  # As `sentence3` is, beside `sentence1`.
-            likeness = likeness or "a part of the record"
-        if {"text", "label"} <= keys.keys():
-            likeness = likeness_beside_label(own_name) or likeness
-        if stems[_unnumbered(name)] > 1 and isinstance(value, str) and may_be_learnt(name) and not is_corpus:
-            likeness = likeness or "options"
-        only_describes = is_surely_text or is_metadata(name) or (is_corpus and not may_be_learnt(name))
-        may_be_prose = isinstance(value, str | list | dict) and not (is_inner or only_describes)
-        may_judge = not (is_corpus or is_inner or options.task) and _may_judge(name, keys)
+        if plain_name(name) == "score" and self._keys.keys() & {"answer", "completion"}:
+            return None if self._options.task or shows_provenance(self._record) else Spare(name, None, None, True)
+        role = self._role(name, own_name)
+        is_settled = role and _is_settled(role, name, self._record, self._keys, self._options)
+        if is_settled or self._only_describes(own_name, value):
+            return None
+        likeness = self._likeness(name, own_name, value)
+        is_a_note = self._is_surely_text or is_metadata(name) or (self._is_corpus and not may_be_learnt(name))
+        may_be_prose = isinstance(value, str | list | dict) and not (is_inner or is_a_note)
+        may_judge = not (self._is_corpus or is_inner or self._options.task) and _may_judge(name, self._keys)
         if role or likeness or may_be_prose or may_judge or names_split(name):
-            spares.append(Spare(name, role, likeness, may_judge))
-    return tuple(spares)
+            return Spare(name, role, likeness, may_judge)
+        return None
+
+    def _role(self, name: str, own_name: str) -> str | None:
+        if plain_name(own_name) in ("source", "src"):  # Mostly where the record came from.
+            return None
+        if self._is_plain_text and names_label(own_name):
+            return "label"
+        return self._roles.get(name) if name in self._record else role_of(own_name)
+
+    def _only_describes(self, name: str, value: object) -> bool:
+        if plain_name(name) in WEAK_LABELS:
+            return True
+        if self._is_plain_text:
+            return _describes_page(name, value) or (self._is_surely_text and likeness_of(name) == "a passage")
+        learns_class = self._is_labelled or not _CHOICES.isdisjoint(self._keys)
+        return learns_class and names_explanation(name)  # It gives the class away, so it is no input.
+
+    def _likeness(self, name: str, own_name: str, value: object) -> Likeness | None:
+        if self._is_labelled and (likeness := likeness_beside_label(own_name)):
+            return likeness
+        if likeness := likeness_of(own_name):
+            return likeness
+        if _unnumbered(name) in self._used_stems:  # As `sentence3` is, beside `sentence1`.
+            return "a part of the record"
+        has_siblings = self._other_stems[_unnumbered(name)] > 1 and isinstance(value, str)  # As `alt1` and `alt2`.
+        return "options" if has_siblings and may_be_learnt(name) and not self._is_corpus else None
 
 
 def _may_judge(name: str, keys: Collection[str]) -> bool:

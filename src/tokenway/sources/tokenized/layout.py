@@ -14,9 +14,9 @@ from tokenway.rows.kinds import KINDS
 from tokenway.rows.reading.columns import Columns, as_numbers, depth, lengths_of, read_lists
 from tokenway.rows.reading.settle import BY_PRODUCTS, Settled, settle
 from tokenway.rows.schema import Schema
+from tokenway.sources.hints import likeness_of, names_label, names_position, names_prompt_or_answer
 from tokenway.sources.options import Alignment, ReadOptions
 from tokenway.sources.records import Records, TableRows, renumbered
-from tokenway.sources.roles import likeness_of, names_label, names_position, names_prompt_or_answer
 from tokenway.sources.shapes.retrieval import SCORE_FIELDS
 from tokenway.sources.tokenized.columns import Presence, columns_of, recorded_schema
 from tokenway.sources.tokenized.padding import strip_padding
