@@ -74,6 +74,12 @@ def gpt2():
 
 
 @pytest.fixture(scope="session")
+def toy():
+    """A tokenizer that takes no time to load or to copy."""
+    return load_tokenizer(ROOT / "tests/fixtures/format-1/chat/tokenizer-1e7455bcc6d2")
+
+
+@pytest.fixture(scope="session")
 def smollm():
     return load_tokenizer(SMOLLM)
 

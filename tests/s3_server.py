@@ -72,9 +72,9 @@ class Server:
         """The bytes downloaded of the files that match this pattern."""
         return sum(seen.sent for seen in self.requests if seen.method == "GET" and re.search(key, seen.key))
 
-    def put(self, key, data):
+    def put(self, key, data, *, is_public=False):
         """Like `get`, `delete`, `keys` and `upload`, this is not counted and meets no fault."""
-        self._direct("PUT", key, data)
+        self._direct("PUT", key, data, acl="public-read" if is_public else "private")
         return f"{self.url}/{key}"
 
     def get(self, key):
@@ -90,12 +90,12 @@ class Server:
         """Copies a local folder, and gives its URL."""
         for path in sorted(Path(folder).rglob("*")):
             if path.is_file():
-                self.put(f"{prefix}/{path.relative_to(folder)}", path.read_bytes())
+                self.put(str(prefix / path.relative_to(folder)), path.read_bytes())
         return f"{self.url}/{prefix}"
 
-    def _direct(self, method, key, data=b"", query=None):
+    def _direct(self, method, key, data=b"", query=None, acl="private"):
         path = urllib.parse.quote(f"/{self.bucket}/{key}".removesuffix("/" if not key else ""))
-        headers = {"Authorization": "made-up", "Content-Type": "application/octet-stream"}
+        headers = {"Authorization": "made-up", "Content-Type": "application/octet-stream", "x-amz-acl": acl}
         with self._lock:
             answer = self._app.test_client().open(path, method=method, data=data, headers=headers, query_string=query)
         assert answer.status_code < 300, answer.data

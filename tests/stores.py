@@ -40,7 +40,7 @@ def write_shards(folder, shards, schema):
     with staging(folder, overwrite=True) as stage:
         written, counts = [], Counter(dict.fromkeys(COUNTS, 0))
         for fields in shards:
-            writer, rows = ShardWriter(stage.folder, len(written), schema), len(next(iter(fields.values())))
+            writer, rows = ShardWriter(stage.shard_folder, len(written), schema), len(next(iter(fields.values())))
             writer.append(fields, 1 + np.arange(rows))
             written.append(writer.close())
             written[-1].stretches.append(Stretch(0, rows, counts["rows"]))

@@ -13,10 +13,12 @@ from tokenway.cli.options import (
     Progress,
     Revision,
     Split,
+    StorageOptions,
     Subfolder,
     listed,
     load_tokenizer,
     open_store,
+    parse_storage,
 )
 from tokenway.jobs.terminal import plural, visible
 
@@ -39,11 +41,12 @@ def convert(
     any_template: Annotated[bool, Option("--any-template", help="Merge rows of different chat templates.")] = False,
     overwrite: Overwrite = False,
     open_options: OpenOptions = None,
+    storage_options: StorageOptions = None,
     progress: Progress = True,
 ) -> None:
     """Write stores in another tool's format. No id changes, and no column is lost without --drop."""
     done = tokenway.convert(
-        (open_store(store, split, open_options) for store in stores),
+        (open_store(store, split, open_options, storage_options) for store in stores),
         out,
         cast("Format", to),
         drop=listed(drop),
@@ -53,6 +56,7 @@ def convert(
         tokenizer=load_tokenizer(tokenizer, revision, subfolder),
         any_template=any_template,
         overwrite=overwrite,
+        storage_options=parse_storage(storage_options),
         progress=progress,
     )
     without = f", without {' and '.join(done.dropped)}" if done.dropped else ""

@@ -7,7 +7,16 @@ from typing import TYPE_CHECKING, Annotated, Literal, cast
 from typer import Option
 
 import tokenway
-from tokenway.cli.options import OpenOptions, Progress, Split, StorePath, listed, open_store
+from tokenway.cli.options import (
+    OpenOptions,
+    Progress,
+    Split,
+    StorageOptions,
+    StorePath,
+    listed,
+    open_store,
+    parse_storage,
+)
 from tokenway.core.errors import DataError
 from tokenway.jobs.terminal import plural, visible
 
@@ -41,14 +50,17 @@ def export(
     padding_side: Annotated[str, Option(help="right or left.")] = "right",
     position_offset: Annotated[int, Option(help="The first position; 2 for RoBERTa.")] = 0,
     open_options: OpenOptions = None,
+    storage_options: StorageOptions = None,
     progress: Progress = True,
 ) -> None:
     """Write fixed-shape input files for a runtime such as ais_bench, ONNX Runtime or TensorRT."""
+    from tokenway.core.files.locations import printable
+
     if not all(width.isdecimal() for width in listed(buckets)):
         raise DataError(f"--buckets is {','.join(listed(buckets))!r}", "Give lengths, as in --buckets 32,64,128.")
     dtypes = {name: value for name, _, value in (item.rpartition("=") for item in listed(dtype))}
     done = tokenway.export(
-        open_store(store, split, open_options),
+        open_store(store, split, open_options, storage_options),
         out,
         length,
         batch_size,
@@ -63,6 +75,7 @@ def export(
         pad_id=pad_id,
         padding_side=cast(Literal["right", "left"], padding_side),
         position_offset=position_offset,
+        storage_options=parse_storage(storage_options),
         progress=progress,
     )
     lines = [*done.notes]
@@ -71,5 +84,7 @@ def export(
         lines.append(f"The overflow rule {lost}, which lost {plural(done.lost_tokens, 'token')}.")
     filler = f", filled up with {plural(done.filler_rows, 'row')}" if done.filler_rows else ""
     batches = f"{done.batches:,} batch{'es' * (done.batches != 1)}"
-    lines.append(f"Wrote {plural(done.rows, 'row')} to {out} in {batches}{filler}: {', '.join(done.inputs)}.")
+    lines.append(
+        f"Wrote {plural(done.rows, 'row')} to {printable(out)} in {batches}{filler}: {', '.join(done.inputs)}."
+    )
     print(visible("\n".join(lines)))

@@ -3,19 +3,28 @@
 from __future__ import annotations
 
 import json
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 import tokenway
-from tokenway.core.errors import DataError, brief
+from tokenway.core.errors import DataError
+
+if TYPE_CHECKING:
+    from tokenway.core.files.locations import PathOrUrl
 
 StorePath = Annotated[
-    str, typer.Argument(metavar="STORE", help="A store, or Megatron, fairseq, MindSpeed, llm.c or nanoGPT data.")
+    str,
+    typer.Argument(
+        metavar="STORE", help="A store's path or URL, or Megatron, fairseq, MindSpeed, llm.c or nanoGPT data."
+    ),
 ]
 Split = Annotated[str | None, typer.Option(metavar="NAME", help="Which of a folder's sets, such as valid.")]
 OpenOptions = Annotated[
     str | None, typer.Option(metavar="JSON", help="""More options of Store.open, such as '{"separator": 50256}'.""")
+]
+StorageOptions = Annotated[
+    str | None, typer.Option(metavar="JSON", help="""For the library that reaches URLs, such as '{"anon": true}'.""")
 ]
 ShownTokenizer = Annotated[str | None, typer.Option(metavar="NAME", help="Spell the ids with this tokenizer.")]
 Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit of the model on the hub.")]
@@ -38,12 +47,18 @@ def parse_object(flag: str, text: str | None) -> dict[str, Any] | None:
     except ValueError:
         parsed = None
     if not isinstance(parsed, dict):
-        raise DataError(f"{flag} is {brief(text)}", """Give a JSON object, such as '{"name": true}'.""")
+        # The text is not shown, since it may hold a credential.
+        raise DataError(f"{flag} is not a JSON object", """Give a JSON object, such as '{"name": true}'.""")
     return parsed
 
 
-def open_store(path: str, split: str | None, options: str | None) -> tokenway.Store:
-    keywords: dict[str, Any] = {"split": split} | (parse_object("--open-options", options) or {})
+def parse_storage(text: str | None) -> dict[str, Any] | None:
+    return parse_object("--storage-options", text)
+
+
+def open_store(path: PathOrUrl, split: str | None, options: str | None, storage: str | None = None) -> tokenway.Store:
+    keywords: dict[str, Any] = {"split": split, "storage_options": parse_storage(storage)}
+    keywords |= parse_object("--open-options", options) or {}
     return tokenway.Store.open(path, **keywords)
 
 

@@ -13,11 +13,13 @@ from tokenway.cli.options import (
     ChatTemplate,
     Progress,
     Revision,
+    StorageOptions,
     Subfolder,
     TemplateOptions,
     listed,
     parse_object,
     parse_pairs,
+    parse_storage,
     with_line_ends,
 )
 
@@ -25,8 +27,8 @@ Names = list[str] | None
 
 
 def prepare(
-    inputs: Annotated[list[str], Argument(metavar="INPUT...", help="Files, folders, globs, or - for stdin.")],
-    out: Annotated[str, Option(metavar="DIR", help="The store's folder.")],
+    inputs: Annotated[list[str], Argument(metavar="INPUT...", help="Files, folders, globs, URLs, or - for stdin.")],
+    out: Annotated[str, Option(metavar="DIR", help="The store's folder, or its URL.")],
     tokenizer: Annotated[str, Option(metavar="NAME", help="A Hugging Face model name, a folder or a tokenizer.json.")],
     split: Annotated[str | None, Option(metavar="NAME", help="Of inputs with several: train, test... or all.")] = None,
     task: Annotated[str | None, Option(help="What the records are for, where their fields don't settle it.")] = None,
@@ -67,6 +69,7 @@ def prepare(
     overwrite: Annotated[bool, Option("--overwrite", help="Replace a store, once the new one is complete.")] = False,
     workers: Annotated[int | None, Option(help="Processes; by default one for each core.")] = None,
     ray: Annotated[str | None, Option(metavar="ADDRESS", help="Run on this Ray cluster.")] = None,
+    storage_options: StorageOptions = None,
     fast: Annotated[bool, Option(help="Use the fast paths, which give the same rows.")] = True,
     progress: Progress = True,
 ) -> None:
@@ -85,6 +88,7 @@ def prepare(
         separator=separator and with_line_ends(separator),
         step_separator=step_separator and with_line_ends(step_separator),
         template_options=parse_object("--template-options", template_options),
+        storage_options=parse_storage(storage_options),
     )
     store = tokenway.prepare(**options, quiet=True)
     from tokenway.jobs.prepare.summary import summary  # Imports NumPy, which `--help` can do without.

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tokenway.jobs.terminal import visible
 
 if TYPE_CHECKING:
+    from tokenway.core.files.locations import Location
     from tokenway.jobs.inspect.stats import Stats
     from tokenway.store.store import Store
     from tokenway.text.tokenizer.tokenizer import Tokenizer
@@ -56,7 +56,7 @@ def remarks(report: Stats) -> list[tuple[str, str]]:
     ]
 
 
-def write_page(path: Path, name: str, store: Store, report: Stats, tokenizer: Tokenizer | None) -> None:
+def write_page(path: Location, name: str, store: Store, report: Stats, tokenizer: Tokenizer | None) -> None:
     from importlib import resources
 
     import jinja2

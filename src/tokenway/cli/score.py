@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, cast
 from typer import Argument, Option
 
 import tokenway
+from tokenway.cli.options import StorageOptions, parse_storage
 from tokenway.jobs.terminal import visible
 
 if TYPE_CHECKING:
@@ -24,6 +25,7 @@ def score(
     num_classes: Annotated[int | None, Option(help="The model's, where the labels don't show them all.")] = None,
     positive: Annotated[str | None, Option(metavar="CLASS", help="Whose F1 to give, of two classes.")] = None,
     max_answer_length: Annotated[int, Option(help="The most tokens in a predicted answer.")] = 30,
+    storage_options: StorageOptions = None,
 ) -> None:
     """Score a runtime's outputs against an export's labels."""
     report = tokenway.score(
@@ -35,6 +37,7 @@ def score(
         num_classes=num_classes,
         positive=positive,
         max_answer_length=max_answer_length,
+        storage_options=parse_storage(storage_options),
     )
     if as_json:
         print(json.dumps(report, indent=2))

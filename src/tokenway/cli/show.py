@@ -12,6 +12,7 @@ from tokenway.cli.options import (
     Revision,
     ShownTokenizer,
     Split,
+    StorageOptions,
     StorePath,
     Subfolder,
     load_tokenizer,
@@ -33,14 +34,16 @@ def show(
     subfolder: Subfolder = None,
     split: Split = None,
     open_options: OpenOptions = None,
+    storage_options: StorageOptions = None,
 ) -> None:
     """Print rows, with the trained tokens in ⟦brackets⟧."""
+    from tokenway.core.files.locations import printable
     from tokenway.jobs.inspect.display import shown_row, speller_of
 
-    opened = open_store(store, split, open_options)
+    opened = open_store(store, split, open_options, storage_options)
     for index in rows or ():
         if not -len(opened) <= index < len(opened):
-            raise DataError(f"there is no row {index}", f"Give a row from 0 to {len(opened) - 1}.", store)
+            raise DataError(f"there is no row {index}", f"Give a row from 0 to {len(opened) - 1}.", printable(store))
     spell = speller_of(opened, load_tokenizer(tokenizer, revision, subfolder))
     for index in rows or range(min(len(opened), 3)):
         view = shown_row(opened, index, spell)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import math
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -16,10 +15,12 @@ from tokenway.cli.options import (
     Revision,
     ShownTokenizer,
     Split,
+    StorageOptions,
     StorePath,
     Subfolder,
     load_tokenizer,
     open_store,
+    parse_storage,
 )
 from tokenway.cli.report import bars, headline, remarks, write_page
 from tokenway.jobs.terminal import visible
@@ -34,18 +35,25 @@ def stats(
     store: StorePath,
     length: Annotated[int | None, Option(help="Also give the padding and packing waste at this length.")] = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
-    html: Annotated[Path | None, Option(metavar="FILE", help="Also write a page with plots and sample rows.")] = None,
+    html: Annotated[str | None, Option(metavar="FILE", help="Also write a page with plots and sample rows.")] = None,
     tokenizer: ShownTokenizer = None,
     revision: Revision = None,
     subfolder: Subfolder = None,
     split: Split = None,
     open_options: OpenOptions = None,
+    storage_options: StorageOptions = None,
 ) -> None:
     """Lengths, classes, and what was dropped, cut or split."""
-    opened = open_store(store, split, open_options)
+    opened = open_store(store, split, open_options, storage_options)
     report = tokenway.stats(opened, length)
     if html:
-        write_page(html, store, opened, report, load_tokenizer(tokenizer, revision, subfolder))
+        from tokenway.core.files.locations import Locator, printable
+
+        locator = Locator(parse_storage(storage_options))
+        locator("the store", store)
+        write_page(
+            locator("--html", html), printable(store), opened, report, load_tokenizer(tokenizer, revision, subfolder)
+        )
     if as_json:
         print(json.dumps(report, indent=2))
     else:

@@ -79,10 +79,11 @@ def check_int(name: str, value: object, low: int = 0, high: int = 2**63 - 1) -> 
 
 
 def check_path(name: str, value: object, remedy: str = "Give a path.") -> Path:
+    """For what must be on this machine. `files.locations.locate` also takes a URL."""
     if not isinstance(value, str | os.PathLike):
         raise DataError(f"{name} is {brief(value)}", remedy)
-    if _URL.match(os.fspath(value)):
-        raise DataError(f"{name} is the URL {brief(os.fspath(value))}", "Give a local path: URLs are not supported.")
+    if _URL.match(os.fspath(value)):  # It is not shown, since it may hold a credential.
+        raise DataError(f"{name} is a URL", "Give a local path.")
     return Path(os.path.expanduser(value))  # noqa: PTH111  Path's own raises on an unknown user.
 
 

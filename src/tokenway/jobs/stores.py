@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
@@ -12,6 +11,7 @@ from typing import TYPE_CHECKING, cast
 import numpy as np
 
 from tokenway.core.errors import DataError
+from tokenway.core.files.locations import Locator, PathOrUrl
 from tokenway.core.ragged import Array, Ragged
 from tokenway.rows.located import Spans
 from tokenway.store.columns.column import Column
@@ -21,17 +21,17 @@ from tokenway.store.store import Store
 if TYPE_CHECKING:
     from tokenway.views.view import View
 
-    StoreLike = Store | View | str | os.PathLike[str]
+    StoreLike = Store | View | PathOrUrl
 
 
-def as_store(rows: StoreLike, split: str | None = None) -> Store:
+def as_store(rows: StoreLike, split: str | None = None, locator: Locator | None = None) -> Store:
     """What a job was given, open."""
     if isinstance(rows, Store):
         store = rows
     elif hasattr(rows, "pieces"):  # Importing `View` would import Numba.
         store = Store(_ViewContents(cast("View", rows)))
     else:
-        return Store.open(rows, split)
+        return Store.open(locator.if_url("the store", rows) if locator else rows, split)
     if split not in (None, store.split):
         raise DataError(f"split is {split!r}, but the store is open already", "Give the split to Store.open.")
     return store

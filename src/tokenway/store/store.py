@@ -41,6 +41,7 @@ class Store:
         split: the name of the set, in a format that has one.
         losses: what was left out to make these rows, if they are a view's.
         readers: by field.
+        is_new: the `prepare` that gave it wrote it, and did not find it up to date.
     """
 
     def __init__(self, contents: Contents, request: Request | RemoteRequest | None = None) -> None:
@@ -49,6 +50,7 @@ class Store:
         self.contents, self._request = contents, request
         self.path, self.format, self.split = contents.path, contents.format, contents.split
         self.schema, self.readers, self.losses = contents.schema, contents.readers, contents.losses
+        self.is_new = False
         self._rows = len(next(iter(self.readers.values())))
         # What `locate` must check, settled once.
         fields = self.schema.fields.items()

@@ -1,5 +1,7 @@
 """A real Ray cluster of two nodes on the loopback address."""
 
+import gzip
+import json
 import os
 import subprocess
 import sys
@@ -13,6 +15,8 @@ import pytest
 import tokenway as tw
 from tests.jobs.prepare.test_faults import write_chats
 from tests.jobs.prepare.test_prepare import files_of
+from tests.jobs.prepare.test_urls import assert_same_store, texts
+from tests.s3_server import KEY, SECRET
 
 CLUSTER = """
 import sys
@@ -35,6 +39,7 @@ def cluster():
         only_loopback = {
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+            "AWS_EC2_METADATA_DISABLED": "true",
         }
         env = os.environ | only_loopback | {"HOME": home, "RAY_TMPDIR": home}
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
@@ -80,6 +85,20 @@ def test_a_worker_dies_and_the_bytes_are_a_local_runs(cluster, tmp_path, smollm)
     path.write_text(path.read_text() + "oops\n")
     failed = subprocess.run([*command[:-1], "--out", "bad"], env=env, cwd=tmp_path, capture_output=True, text=True)
     assert "error: chats.jsonl:15001: this line is not valid JSON" in failed.stderr and "Traceback" not in failed.stderr
+
+
+def test_nodes_share_nothing_but_the_bucket(cluster, s3, tmp_path, toy):
+    """The credentials reach the workers with their tasks, and a compressed input through the bucket."""
+    _, address, env = cluster
+    contents = gzip.compress(texts(9000), 0)
+    (tmp_path / "a.jsonl.gz").write_bytes(contents)
+    options = json.dumps({"endpoint_url": s3.endpoint, "key": KEY, "secret": SECRET})
+    arguments = ["--out", f"{s3.url}/store", "--tokenizer", toy.name, "--ray", address, "--storage-options", options]
+    command = [sys.executable, "-m", "tokenway", "prepare", s3.put("a.jsonl.gz", contents), *arguments]
+    done = subprocess.run(command, env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert s3.sent(r"partial/.*/\d+$") > len(contents) / 2
+    assert_same_store(s3, "store", tw.prepare(tmp_path / "a.jsonl.gz", tmp_path / "store", toy), tmp_path)
 
 
 def title(process):

@@ -4,7 +4,6 @@ import gzip
 import json
 import os
 import shutil
-from pathlib import Path
 
 import datasets
 import numpy as np
@@ -17,7 +16,6 @@ import tokenway as tw
 from tests.conftest import ROOT
 from tests.jobs.prepare.test_prepare import texts_of
 from tokenway.core.files.checksums import file_facts
-from tokenway.core.files.publish import publish_report
 from tokenway.core.ragged import Ragged
 from tokenway.jobs.prepare import stored
 from tokenway.jobs.prepare.shard import ShardJob
@@ -151,20 +149,6 @@ def test_an_error_of_the_callers_iterable_stays_the_callers(tmp_path, gpt2):
 
     with pytest.raises(ConnectionResetError, match="the source hung up"):
         tw.prepare(records(), tmp_path / "store", gpt2)
-
-
-def test_a_url_is_never_a_local_folder(tmp_path, gpt2, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    store = tw.prepare([{"text": "a"}], "store", gpt2)
-    for write in (
-        lambda out: tw.prepare([{"text": "a"}], out, gpt2),
-        lambda out: tw.convert(store, out, to="parquet"),
-        lambda out: tw.export(store, out, length=8),
-        lambda out: publish_report(Path(out), [b""], mark=b"", what="a page"),
-    ):
-        with pytest.raises(tw.DataError, match="URLs are not supported"):
-            write("s3://bucket/store")
-    assert os.listdir() == ["store"]  # noqa: PTH208
 
 
 def test_a_worker_that_was_cut_off_does_not_write_into_its_retry(tmp_path, gpt2):

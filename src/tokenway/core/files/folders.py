@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 
+from tokenway.core.files.locations import Location
+from tokenway.core.files.urls import Url
 
-def names_in(folder: Path) -> list[str]:
+
+def names_in(folder: Location) -> list[str]:
     """Sorted, without hidden ones; none if there is no such folder."""
     try:
-        return sorted(name for name in os.listdir(folder) if not name.startswith("."))  # noqa: PTH208  It is quicker.
+        names = folder.names() if isinstance(folder, Url) else os.listdir(folder)  # noqa: PTH208  It is quicker.
+        return sorted(name for name in names if not name.startswith("."))
     except (FileNotFoundError, NotADirectoryError):
         return []
 
@@ -21,6 +27,15 @@ def remove(path: Path) -> None:
         shutil.rmtree(path, ignore_errors=True)
     else:
         path.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def temporary_folder() -> Iterator[Path]:
+    """In `TMPDIR`, for files on their way to or from a server."""
+    import tempfile
+
+    with tempfile.TemporaryDirectory(prefix="tokenway-", ignore_cleanup_errors=True) as folder:
+        yield Path(folder).resolve()
 
 
 def sync(path: Path) -> None:

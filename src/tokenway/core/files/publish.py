@@ -15,12 +15,15 @@ from typing import Annotated
 
 import msgspec
 
-from tokenway.core.errors import DataError, check_path
+from tokenway.core.errors import DataError
 from tokenway.core.files.checksums import write_file
-from tokenway.core.files.folders import remove
+from tokenway.core.files.folders import remove, temporary_folder
+from tokenway.core.files.locations import Location
+from tokenway.core.files.urls import Url
 
 # What a draft keeps in its hidden folder.
 _LOCK, _NEW, _OLD, _JOURNAL = "lock", "new", "old", "swap.json"
+DRAFT_NAMES = (_LOCK, _NEW)
 
 _Inside = Annotated[str, msgspec.Meta(pattern=r"^(?!/|(?s:.*/)?\.\.(/|$))")]  # A path that stays in the folder.
 
@@ -63,10 +66,6 @@ class Draft:
 
     def __exit__(self, *_: object) -> None:
         self._cleanup.close()
-
-    def leftovers(self) -> list[Path]:
-        """What this job or a stopped one has put in `hidden`."""
-        return [path for path in self.hidden.iterdir() if path.name not in (_LOCK, _NEW)]
 
     def publish(
         self,
@@ -154,8 +153,13 @@ class Draft:
         return [self.folder / parent for parent in path.relative_to(self.folder).parents[:-1]]
 
 
-def publish_file(path: Path, parts: Iterable[bytes]) -> None:
+def publish_file(path: Location, parts: Iterable[bytes]) -> None:
     """Write one file, which appears or replaces the old one only when it is complete."""
+    if isinstance(path, Url):
+        with temporary_folder() as folder:
+            write_file(folder / path.name, parts)
+            path.upload(folder / path.name)
+        return
     if path.exists() and not path.is_file():  # Such as /dev/stdout, which a rename would destroy.
         with path.open("wb") as file:
             file.writelines(parts)
@@ -166,9 +170,8 @@ def publish_file(path: Path, parts: Iterable[bytes]) -> None:
         draft.publish()
 
 
-def publish_report(path: Path, parts: Iterable[bytes], *, mark: bytes, what: str) -> None:
+def publish_report(path: Location, parts: Iterable[bytes], *, mark: bytes, what: str) -> None:
     """A report replaces only an earlier one, which has `mark` near its start."""
-    path = check_path(what, path)
     if path.is_dir():
         raise DataError("this is a folder", f"Give the name of {what}.", str(path))
     if path.is_file() and path.stat().st_size:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import errno
+import importlib
 import io
 import os
 import posixpath
-from collections.abc import Callable, Mapping
-from pathlib import PurePosixPath
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, BinaryIO, Literal, NamedTuple, TypeVar
 from urllib.parse import unquote
 
@@ -20,18 +21,17 @@ if TYPE_CHECKING:
     from fsspec import AbstractFileSystem
 
 T = TypeVar("T")
+Item = TypeVar("Item")
 StorageOptions = Mapping[str, object]
 
 PATIENCE = 20.0  # Seconds before a request counts as stalled. Each attempt, and each byte to move, adds to it.
 _SLOWEST_RATE = 250_000  # Bytes a second.
 _FIRST_READ, _LARGEST_READ = 1 << 16, 16 << 20
+_REQUESTS_AT_ONCE = 10  # As many as botocore keeps connections for.
 
 # The library that reaches each kind of bucket, and the extra that installs it.
-_BUCKETS = {
-    **dict.fromkeys(("s3", "s3a"), ("s3fs", "s3")),
-    **dict.fromkeys(("gs", "gcs"), ("gcsfs", "gcs")),
-    **dict.fromkeys(("az", "abfs", "abfss"), ("adlfs", "azure")),
-}
+_BUCKETS = {"s3": ("s3fs", "s3"), "gs": ("gcsfs", "gcs"), "az": ("adlfs", "azure")}
+_ALIASES = {"s3a": "s3", "gcs": "gs", "abfs": "az", "abfss": "az", "http": "https"}
 _VERSION_KEYS = ("ETag", "generation", "etag", "blob_id", "xet_hash", "mtime", "Last-Modified", "created")
 
 # A forked process must never collect its parent's file systems: closing one waits for a thread that isn't there.
@@ -40,6 +40,10 @@ _file_systems: set[AbstractFileSystem] = set()
 
 class UrlError(DataError):
     """A request failed for good."""
+
+
+class ConflictError(UrlError):
+    """A file is not the one that was to be replaced."""
 
 
 class Stat(NamedTuple):
@@ -56,10 +60,10 @@ class Url:
     `FileNotFoundError`, and any other failure a `UrlError`.
     """
 
-    __slots__ = ("_address", "_options")
+    __slots__ = ("_address", "_known", "_options")
 
-    def __init__(self, address: Address, options: StorageOptions) -> None:
-        self._address, self._options = address, options
+    def __init__(self, address: Address, options: StorageOptions, known: Stat | None = None) -> None:
+        self._address, self._options, self._known = address, options, known
 
     def __str__(self) -> str:
         return f"{self._address.scheme}://{self._address.path}"
@@ -75,6 +79,11 @@ class Url:
 
     def __truediv__(self, name: str) -> Url:
         return self._at(f"{self._address.path}/{name}")
+
+    @property
+    def service(self) -> str:
+        """The scheme, in its usual spelling."""
+        return service_of(self._address.scheme)
 
     @property
     def name(self) -> str:
@@ -99,6 +108,10 @@ class Url:
     def absolute(self) -> Url:
         return self
 
+    def knowing(self, stat: Stat | None) -> Url:
+        """The same file, whose `stat` is this one and costs no request. With None it asks the server again."""
+        return Url(self._address, self._options, stat)
+
     def exists(self) -> bool:
         return self._type() is not None
 
@@ -109,23 +122,16 @@ class Url:
         return self._type() == "directory"
 
     def stat(self) -> Stat:
-        return self._stat_of(self._request(_info))
+        return self._known or self._stat_of(self._request(_info))
 
     def files(self, *, deep: bool = False) -> dict[str, Stat]:
         """This folder's files, by their names in it and in order; none if it is not there. `deep` enters folders."""
+        found = self._listing(deep)
+        return {name: self._stat_of(found[name]) for name in sorted(found) if found[name]["type"] == "file"}
 
-        def listed(fs: AbstractFileSystem, path: str) -> dict[str, Mapping[str, object]]:
-            found = fs.find(path, detail=True).values() if deep else fs.ls(path, detail=True)
-            inside = path.strip("/") + "/"
-            named = ((info["name"].lstrip("/"), info) for info in found if info["type"] == "file")
-            return {name.removeprefix(inside): info for name, info in named if name.startswith(inside)}
-
-        try:
-            found = self._request(listed, size=None)
-        except FileNotFoundError:
-            return {}
-        # Some tools mark a folder with an empty object.
-        return {name: self._stat_of(found[name]) for name in sorted(found) if name and not name.endswith("/")}
+    def names(self) -> list[str]:
+        """Of this folder's files and folders."""
+        return list(self._listing(deep=False))
 
     def read_bytes(self) -> bytes:
         with self.open("rb") as file:
@@ -135,7 +141,8 @@ class Url:
         """Exactly these bytes, in one request. `stop` must not pass the file's end."""
 
         def read(fs: AbstractFileSystem, path: str, **limit: float) -> bytes:
-            data = fs.cat_file(path, start=start, end=stop, **limit)
+            exactly = {} if fs.async_impl else {"cache_type": "none"}  # The others would read ahead.
+            data = fs.cat_file(path, start=start, end=stop, **limit, **exactly)
             if len(data) > stop - start:
                 raise ValueError("the server can't send a part of a file")
             if len(data) < stop - start:
@@ -144,13 +151,49 @@ class Url:
 
         return self._request(read, size=stop - start) if stop > start else b""
 
-    def open(self, mode: Literal["rb"] = "rb", *, size: int | None = None) -> BinaryIO:
-        """A stream that can seek. Giving the file's `size` saves a request."""
-        return io.BufferedReader(_Stream(self, self.stat().st_size if size is None else size), _FIRST_READ)
+    def open(self, mode: Literal["rb"] = "rb", *, size: int | None = None, until: int = 2**63) -> BinaryIO:
+        """A stream that can seek. Giving the file's `size` saves a request. It reads little ahead past `until`."""
+        return io.BufferedReader(_Stream(self, self.stat().st_size if size is None else size, until), _FIRST_READ)
+
+    def download(self, path: Path, start: int = 0, stop: int | None = None) -> Path:
+        """Gives `path` this file's size, and its bytes from `start` to `stop`. Other bytes stay as they are."""
+        size = self.stat().st_size
+        end = size if stop is None else min(stop, size)
+        path.touch()
+        with path.open("r+b") as file:
+            file.truncate(size)
+
+            def fetch(first: int) -> None:
+                data = memoryview(self.read_range(first, min(first + _LARGEST_READ, end)))
+                while data:
+                    written = os.pwrite(file.fileno(), data, first)
+                    data, first = data[written:], first + written
+
+            at_once(fetch, range(start, end, _LARGEST_READ))
+        return path
+
+    def upload(self, path: Path) -> None:
+        """Like `write_bytes`, for a local file of any size."""
+        self._write(lambda fs, to, **limit: fs.put_file(str(path), to, **limit), path.stat().st_size)
 
     def write_bytes(self, data: bytes) -> None:
         """The file appears whole, or not at all."""
-        self._request(lambda fs, path, **limit: fs.pipe_file(path, data, **limit), size=len(data))
+        self._write(lambda fs, path, **limit: fs.pipe_file(path, data, **limit), len(data))
+
+    def replace_version(self, version: str | None, data: bytes) -> None:
+        """Write only if the file has that version, or with None if it is missing; otherwise raise `ConflictError`.
+
+        The server of a bucket checks and writes in one step. Others may ignore the condition.
+        """
+
+        def write(fs: AbstractFileSystem, path: str, **limit: float) -> None:
+            fs.pipe_file(path, data, **_condition(self.service, version, len(data)), **limit)
+
+        try:
+            self._write(write, len(data))
+        except ConflictError:
+            if self.read_bytes() != data:  # An earlier attempt may have got through, and lost only its answer.
+                raise
 
     def unlink(self, missing_ok: bool = True) -> None:
         try:
@@ -161,6 +204,29 @@ class Url:
 
     def _at(self, path: str) -> Url:
         return Url(self._address._replace(path=path), self._options)
+
+    def _listing(self, deep: bool) -> dict[str, Mapping[str, object]]:
+        def listed(fs: AbstractFileSystem, path: str) -> dict[str, Mapping[str, object]]:
+            fs.invalidate_cache(path)
+            inside, found = path.strip("/") + "/", {}
+            for info in fs.find(path, detail=True).values() if deep else fs.ls(path, detail=True):
+                is_marker = info["type"] == "file" and info["name"].endswith("/")  # Some tools mark a folder so.
+                if (name := info["name"].strip("/")).startswith(inside) and not is_marker:
+                    found[name.removeprefix(inside)] = info
+            return found
+
+        try:
+            return self._request(listed, size=None) if self.service != "https" else {}  # A web server lists nothing.
+        except FileNotFoundError:
+            return {}
+
+    def _write(self, call: Callable[..., object], size: int) -> None:
+        if self.service == "https":
+            raise UrlError("nothing can be written to a web server", "Give a bucket's URL, or a path.", str(self))
+        try:
+            self._request(call, size)
+        except FileNotFoundError:
+            raise UrlError("there is no such bucket", "Create it, or correct the URL.", str(self)) from None
 
     def _type(self) -> object:
         try:
@@ -195,8 +261,8 @@ class Url:
 
         scheme, user, path, query = self._address
         options = dict(self._options)
-        if scheme in _BUCKETS:
-            library, extra = _BUCKETS[scheme]
+        if self.service in _BUCKETS:
+            library, extra = _BUCKETS[self.service]
             import_extra(library, extra, f"A URL that starts with {scheme}://")
             options.setdefault("use_listings_cache", False)  # Other jobs write there too.
             if user and extra == "s3":
@@ -211,6 +277,8 @@ class Url:
         match failure_of(error):
             case "missing":
                 return FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(self))
+            case "conflict":
+                return ConflictError("another job has just written this file", "Try again.", str(self))
             case "denied":
                 cause, remedy = f"access is denied ({said})", "Check your credentials, or give storage_options."
             case "transient":
@@ -220,15 +288,44 @@ class Url:
         return UrlError(cause, remedy, str(self))
 
 
+def service_of(scheme: str) -> str:
+    return _ALIASES.get(scheme, scheme)
+
+
+def at_once(work: Callable[[Item], T], items: Iterable[Item]) -> list[T]:
+    """The results in order, for work that mostly waits for a server. After an error no more is begun."""
+    listed = list(items)
+    if len(listed) < 2:
+        return list(map(work, listed))
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+        return list(pool.map(work, listed))
+
+
+def _condition(service: str, version: str | None, size: int) -> dict[str, object]:
+    """The keywords with which each library writes only over that version."""
+    if version is None:
+        return {"mode": "create"}
+    if service == "s3":  # s3fs passes the condition on only if the file is sent in one piece.
+        return {"IfMatch": version, "chunksize": size}
+    if service == "gs":
+        return {"if_generation_match": int(version)}
+    if service == "az":
+        return {"etag": version, "match_condition": importlib.import_module("azure.core").MatchConditions.IfNotModified}
+    return {}
+
+
 def _info(fs: AbstractFileSystem, path: str, **limit: float) -> Mapping[str, object]:
+    fs.invalidate_cache(path)
     return fs.info(path, **limit)
 
 
 class _Stream(io.RawIOBase):
     """Asks for little after a seek, and for more and more while it is read in order."""
 
-    def __init__(self, url: Url, size: int) -> None:
-        self._url, self._size = url, size
+    def __init__(self, url: Url, size: int, until: int) -> None:
+        self._url, self._size, self._until = url, size, until
         self._position = self._start = 0
         self._held = memoryview(b"")  # The file from `_start` on.
 
@@ -255,6 +352,7 @@ class _Stream(io.RawIOBase):
         offset = self._position - self._start
         if not 0 <= offset < len(self._held):
             ahead = 4 * len(self._held) if offset == len(self._held) else 0
+            ahead = min(ahead, abs(self._until - self._position) + _FIRST_READ)
             stop = self._position + min(max(len(target), ahead), _LARGEST_READ)
             self._held = memoryview(self._url.read_range(self._position, min(stop, self._size)))
             self._start, offset = self._position, 0

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-from pathlib import Path
 
 import numpy as np
 
+from tokenway.core.files.locations import Location
 from tokenway.jobs.convert.merged import Merged
 from tokenway.jobs.convert.target import Settings, Target
 from tokenway.rows.schema import Schema
@@ -31,9 +31,9 @@ class Native(Target):
         rows = self.rows
         fields = {name: field._replace(dtype=self._dtype(name)) for name, field in rows.fields.items()}
         schema = dataclasses.replace(rows.schema, fields=fields)
-        with staging(self.out, overwrite=self.settings.overwrite) as stage:
+        with staging(self.settings.mirror.real(self.out), overwrite=self.settings.overwrite) as stage:
             stage.start_job({}, keeps_shards=False)
-            shards, trained = self._write_shards(stage.folder, schema)
+            shards, trained = self._write_shards(stage.shard_folder, schema)
             # A store always has a tokenizer's folder.
             folder, files = stage.write_tokenizer(rows.tokenizer_files or {"unknown": b""})
             counts = {"records": len(rows), "rows": len(rows), "tokens": rows.tokens, "trained_tokens": trained}
@@ -66,18 +66,18 @@ class Native(Target):
         own = self.rows.dtype(name)
         return own.name if own.name in DTYPE_CODES else np.promote_types(own, np.int32).name
 
-    def _write_shards(self, folder: Path, schema: Schema) -> tuple[list[Shard], int]:
+    def _write_shards(self, folder: Location, schema: Schema) -> tuple[list[Shard], int]:
         """A shard holds rows of one input, whose lines are their numbers there."""
         shards: list[Shard] = []
         chunks, trained = self.rows.chunks(self.kept), 0
         for source, store in enumerate(self.rows.stores):
             done = 0
             while done < len(store):
-                writer = ShardWriter(folder, len(shards), schema)
-                while done + writer.rows < len(store) and writer.tokens + writer.rows < _SHARD_SIZE:
-                    chunk = next(chunks)
-                    writer.append(chunk, writer.rows + 1 + np.arange(len(chunk[next(iter(chunk))])))
-                shards.append(writer.close())
+                with ShardWriter(folder, len(shards), schema) as writer:
+                    while done + writer.rows < len(store) and writer.tokens + writer.rows < _SHARD_SIZE:
+                        chunk = next(chunks)
+                        writer.append(chunk, writer.rows + 1 + np.arange(len(chunk[next(iter(chunk))])))
+                    shards.append(writer.close())
                 shards[-1].stretches.append(Stretch(source, writer.rows, done))
                 done, trained = done + writer.rows, trained + writer.trained_tokens
         return shards, trained

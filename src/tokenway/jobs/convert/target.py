@@ -11,13 +11,17 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenway.core.errors import DataError, check_choice
+from tokenway.core.files.mirror import Mirror
 from tokenway.core.files.publish import Draft
 from tokenway.jobs.convert.merged import Merged
 from tokenway.store.columns.layout import UINT16_VOCABULARY
 
 
 class Settings(NamedTuple):
+    """`out` is in `mirror`, which stands for the caller's path or URL."""
+
     out: Path
+    mirror: Mirror
     split: str
     dtype: str | None
     shard_tokens: int | None
@@ -107,6 +111,7 @@ class Files(Target):
                     raise DataError("this exists already", remedy, str(path))
             self.write(draft.path if is_inside else draft.path / self.out.name)
             draft.publish(old, opens=_makes_output_open, blocker=self.blocker())
+        self.settings.mirror.publish(lambda path: path.suffix == ".idx", self.blocker())
 
 
 def _makes_output_open(path: Path) -> bool:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple, get_args
@@ -13,13 +12,17 @@ import msgspec
 import numpy as np
 
 from tokenway.batching.collate.collator import Collator
-from tokenway.core.errors import DataError, check_choice, check_int, check_path, strict_options
+from tokenway.core.errors import DataError, check_choice, check_int, strict_options
+from tokenway.core.files.locations import Location, Locator, PathOrUrl
+from tokenway.core.files.mirror import mirrored
 from tokenway.core.files.publish import Draft
+from tokenway.core.files.urls import StorageOptions
 from tokenway.core.ragged import Array
 from tokenway.jobs.export.batch_files import write_batches
 from tokenway.jobs.export.folder import ExportFolder
 from tokenway.jobs.export.manifest import (
     LABELS,
+    MANIFEST,
     MAX_CLASSES,
     QUESTIONS,
     Bucket,
@@ -55,7 +58,7 @@ _MAX_PLACES = 1 << 30
 class Exported(NamedTuple):
     """`rows` leaves filler out. `lost_tokens` counts those of both dropped and cut rows."""
 
-    path: Path
+    path: Location
     inputs: list[str]
     batches: int
     rows: int
@@ -69,7 +72,7 @@ class Exported(NamedTuple):
 @strict_options
 def export(
     store: StoreLike,
-    out: str | os.PathLike[str],
+    out: PathOrUrl,
     length: int | None = None,
     batch_size: int = 1,
     *,
@@ -85,6 +88,7 @@ def export(
     pad_id: int | None = None,
     padding_side: Literal["right", "left"] = "right",
     position_offset: int = 0,
+    storage_options: StorageOptions | None = None,
     progress: bool = True,
 ) -> Exported:
     """Write `out/{input}/{input}_{batch}.bin`, each `[batch_size, length]`, with `labels.bin` and `manifest.json`.
@@ -103,9 +107,11 @@ def export(
         shuffle: take the rows in an order that `seed` decides, and not the store's.
         limit: take only this many rows.
         position_offset: the first of `position_ids`. RoBERTa's is its pad id plus one.
+        storage_options: as in `prepare`, where `store` or `out` is a URL.
     """
-    store = as_store(store, split)
-    schema, folder = store.schema, check_path("out", out).absolute()
+    locator = Locator(storage_options)
+    store = as_store(store, split, locator)
+    schema, folder = store.schema, locator("out", out).absolute()
     if repeated := [sequence.name for sequence in schema.sequences[1:] if sequence.lengths]:
         cause = f"{schema.kind} rows have any number of {repeated[0]}s, so their batches have no fixed shape"
         raise DataError(cause, "Prepare each side's texts with task='sentences', and export those.", str(store.path))
@@ -154,14 +160,19 @@ def export(
         buckets=list(_buckets(plan, store_rows, chosen, schema, classes)),
     )
     batches = manifest.buckets[-1].batches.stop
-    with Draft(folder, "export") as draft, progress_bar(batches, enabled=progress) as advance:
-        target = ExportFolder(folder, manifest)
-        for bucket in manifest.buckets:
-            for done in _write(draft.path, manifest, bucket, plan[bucket.length], view, collator(length=bucket.length)):
-                advance(done, "")
-        target.replace_with(draft)
+    with mirrored(folder, lambda name: name == MANIFEST) as mirror:
+        with Draft(mirror.path, "export") as draft, progress_bar(batches, enabled=progress) as advance:
+            target = ExportFolder(mirror.path, manifest)
+            for bucket in manifest.buckets:
+                for done in _write(
+                    draft.path, manifest, bucket, plan[bucket.length], view, collator(length=bucket.length)
+                ):
+                    advance(done, "")
+            target.replace_with(draft)
+        mirror.publish(lambda path: path == mirror.path / MANIFEST)
 
-    notes = [f"{stray} is not part of the export, but a runtime would read it." for stray in target.strays[:3]]
+    strays = map(mirror.real, target.strays[:3])
+    notes = [f"{stray} is not part of the export, but a runtime would read it." for stray in strays]
     if empty := int((sizes.min(axis=0) == 0).sum()):
         notes.append(f"Rows with no token, whose attention_mask is all 0: {empty:,}. A model may give NaN for them.")
     if inputs is None:

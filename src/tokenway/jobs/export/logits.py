@@ -19,6 +19,10 @@ from tokenway.store.columns.mapping import map_file
 _NPY_HEADER_BYTES = 1 << 14
 
 
+def may_be_output(name: str) -> bool:
+    return bool(re.search(r"_[0-9]+_(output_)?[0-9]+\.(bin|npy)$", name))
+
+
 def find_outputs(folder: Path, manifest: ExportManifest, output: int) -> list[Path]:
     """Each batch's file, in `folder` or below it, since ais_bench and msame make a folder for each run."""
     if not folder.is_dir():

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple, get_args
@@ -11,11 +10,14 @@ from typing import Literal, NamedTuple, get_args
 import numpy as np
 import orjson
 
-from tokenway.core.errors import DataError, check_choice, check_int, check_path, strict_options
+from tokenway.core.errors import DataError, check_choice, check_int, strict_options
+from tokenway.core.files.locations import Locator, PathOrUrl
+from tokenway.core.files.mirror import mirrored
 from tokenway.core.files.publish import publish_report
+from tokenway.core.files.urls import StorageOptions
 from tokenway.core.ragged import Array, Ragged
 from tokenway.jobs.export import metrics, questions
-from tokenway.jobs.export.logits import find_outputs, read_logits
+from tokenway.jobs.export.logits import find_outputs, may_be_output, read_logits
 from tokenway.jobs.export.manifest import LABELS, MANIFEST, MAX_CLASSES, QUESTIONS, ExportManifest, target_of
 from tokenway.jobs.export.metrics import Scores
 from tokenway.rows.fields import IGNORE
@@ -52,15 +54,16 @@ class _Task(NamedTuple):
 
 @strict_options
 def score(
-    export: str | os.PathLike[str],
-    outputs: str | os.PathLike[str],
+    export: PathOrUrl,
+    outputs: PathOrUrl,
     *,
-    predictions: str | os.PathLike[str] | None = None,
+    predictions: PathOrUrl | None = None,
     dtype: LogitsDtype = "float32",
     output: int = 0,
     num_classes: int | None = None,
     positive: str | int | None = None,
     max_answer_length: int = 30,
+    storage_options: StorageOptions | None = None,
 ) -> Scores:
     """JSON data: the measures for the export's kind of labels, over every exported row and no filler.
 
@@ -73,26 +76,32 @@ def score(
         num_classes: the width of the logits, where the model has classes that the store doesn't show.
         positive: the class whose `f1` is given, of two: its name or number. By default class 1.
         max_answer_length: the most tokens in a predicted answer.
+        storage_options: as in `prepare`, where a folder or `predictions` is a URL.
     """
-    folder = check_path("export", export)
-    manifest = ExportManifest.read(folder / MANIFEST)
-    check_choice("dtype", dtype, get_args(LogitsDtype))
-    rows = np.concatenate([bucket.rows[bucket.rows >= 0] for bucket in manifest.buckets])
+    locator = Locator(storage_options)
+    place, outputs_place = locator("export", export), locator("outputs", outputs)
+    path = None if predictions is None else locator("predictions", predictions)
+    with (
+        mirrored(place, lambda name: name in (MANIFEST, LABELS, QUESTIONS)) as exported,
+        mirrored(outputs_place, may_be_output) as results,
+    ):
+        manifest = ExportManifest.read(exported.path / MANIFEST)
+        check_choice("dtype", dtype, get_args(LogitsDtype))
+        rows = np.concatenate([bucket.rows[bucket.rows >= 0] for bucket in manifest.buckets])
+        run = _Run(exported.path, manifest, rows, results.path, check_int("output", output), dtype)
+        if KINDS[manifest.kind].places:
+            measures, lines = _score_answers(run, check_int("max_answer_length", max_answer_length, 1))
+        else:
+            measures, lines = _score_labels(run, num_classes, positive)
     report = Scores(kind=manifest.kind, rows=len(rows))
     for loss in ("dropped_rows", "cut_rows", "lost_tokens"):
         if manifest.losses[loss]:
             report[loss] = manifest.losses[loss]
-    run = _Run(folder, manifest, rows, check_path("outputs", outputs), check_int("output", output), dtype)
-    if KINDS[manifest.kind].places:
-        measures, lines = _score_answers(run, check_int("max_answer_length", max_answer_length, 1))
-    else:
-        measures, lines = _score_labels(run, num_classes, positive)
-    if predictions is not None:
-        path = check_path("predictions", predictions)
+    if path is not None:
         encoded = (orjson.dumps(line, option=orjson.OPT_APPEND_NEWLINE) for line in lines)
         publish_report(path, encoded, mark=b'"prediction":', what="a file of predictions")
     elif not measures:
-        raise DataError("this export has no labels", "To get its predictions, give --predictions FILE.", str(folder))
+        raise DataError("this export has no labels", "To get its predictions, give --predictions FILE.", str(place))
     return report | measures
 
 

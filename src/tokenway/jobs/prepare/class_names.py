@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from tokenway.core.errors import DataError, brief
+from tokenway.core.files.locations import Locator
 from tokenway.sources.options import TABLES
 from tokenway.sources.readers.inputs import Input
 from tokenway.sources.readers.objects import Given
@@ -46,7 +47,10 @@ def find_class_names(given: Given, keys: Mapping[str, str], base: Manifest | Non
         found = ClassNames(_names_in(given.features, keys.values()), True)
     else:
         tables = [source for source in (*given.sources, *given.other_splits) if source.format in TABLES]
-        by_file = {table.name: _names_in(features_of(table), keys.values()) for table in tables + _stored_tables(base)}
+        by_file = {
+            table.name: _names_in(features_of(table), keys.values())
+            for table in [*tables, *_stored_tables(base, given.locator)]
+        }
         examples = {names: file for file, names in by_file.items() if names}
         if len(examples) > 1:
             (names, file), (other_names, other_file), *_ = examples.items()
@@ -60,11 +64,14 @@ def find_class_names(given: Given, keys: Mapping[str, str], base: Manifest | Non
     return found
 
 
-def _stored_tables(base: Manifest | None) -> list[Input]:
+def _stored_tables(base: Manifest | None, locator: Locator) -> Iterator[Input]:
+    """Those that can still be reached."""
     if base is None or base.schema.classes:
-        return []
-    tables = [one for one in base.sources if one["format"] in TABLES and Path(one["name"]).is_file()]
-    return [Input(one["name"], one["format"], path=one["name"]) for one in tables]
+        return
+    for one in base.sources:
+        with contextlib.suppress(DataError):
+            if one["format"] in TABLES and (path := locator("a stored input", one["name"])).is_file():
+                yield Input(one["name"], one["format"], path=path)
 
 
 def _names_in(features: object, keys: Iterable[str]) -> tuple[str, ...]:

@@ -68,7 +68,7 @@ def _run(work: bytes, item: object) -> tuple[object, Exception | None]:
     try:
         return _loaded(work)(item), None
     except FileNotFoundError as error:
-        remedy = "Keep the inputs and out on a file system that every node has at the same path."
+        remedy = "Keep the inputs and out in a bucket, or on a file system that every node has at the same path."
         return None, DataError("a Ray node can't see this file", remedy, str(error.filename))
     except (DataError, OSError) as error:
         return None, error

@@ -7,7 +7,8 @@ import contextlib
 import json
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
+
+import msgspec
 
 from tokenway.core.errors import DataError
 from tokenway.jobs.prepare.shard import Part, ShardJob, ShardResult, ShardTask
@@ -82,8 +83,8 @@ class Collector:
 
     def _earlier(self, number: int) -> ShardResult | None:
         try:
-            result = ShardResult.from_json(self._stage.marker(number).read_text())
-        except (OSError, ValueError, TypeError, KeyError):
+            result = ShardResult.from_json(self._stage.result_of(number) or b"")
+        except (OSError, json.JSONDecodeError, UnicodeError, msgspec.ValidationError, TypeError, KeyError):
             return None
         return result if result.shard is None or self._stage.holds(result.shard) else None
 
@@ -105,7 +106,7 @@ class Collector:
                 result.shard.stretches.append(Stretch(self._first_source + source, part.rows, line_base))
             self._report(segment.source.name, line_base, part)
             if segment.spool:
-                Path(segment.spool).unlink()
+                segment.spool.unlink()
         if result.shard:
             self.shards.append(result.shard)
 

@@ -16,7 +16,7 @@ from tokenway.jobs.prepare.learning import Learner
 from tokenway.jobs.prepare.readings import likely_readings, with_readings
 from tokenway.jobs.prepare.settings import Recipe, Request
 from tokenway.jobs.prepare.shard import ShardJob
-from tokenway.jobs.prepare.stored import StoredFiles, checksums_of, entry_of
+from tokenway.jobs.prepare.stored import StoredFiles, checksums_of, entries_of
 from tokenway.jobs.prepare.survey import find_start
 from tokenway.jobs.progress import progress_bar
 from tokenway.jobs.workers import Mapper
@@ -84,13 +84,13 @@ class Job:
         start = start._replace(numbering=self._numbering(class_names))
         learner = Learner(request, start, survey, self._mapper, class_names)
         schema, kept = (
-            learner.as_in(base) if base else learner.learn(self._tokenizer, self._plan(others), stage.scratch)
+            learner.as_in(base) if base else learner.learn(self._tokenizer, self._plan(others), stage.shard_folder)
         )
         self._check_order(class_names, schema)
         if start.layout and base and (template := base.options.get(TEMPLATE_DIGEST)):
             start = start._replace(layout=start.layout._replace(template=template))
         recipe = Recipe(request, start, schema, kept, self._date())
-        job = ShardJob(stage.scratch, recipe, self._tokenizer, is_fast)
+        job = ShardJob(stage.shard_folder, recipe, self._tokenizer, is_fast)
         identity = {"inputs": _listed(sources), **self._recorded_options(recipe), "schema": schema, "fast": is_fast}
         may_redo = rerun.claim(stage, identity, base, overwrite)
         stage.carry_reports(base)
@@ -154,7 +154,7 @@ class Job:
 
     def _manifest(self, recipe: Recipe, sources: list[Input], collected: Collector, given: Given) -> Manifest:
         target = shard_bytes(total_bytes(sources))
-        entries = [entry_of(source, target, sums) for source, sums in zip(sources, collected.checksums, strict=True)]
+        entries = entries_of(sources, target, collected.checksums)
         folder, files = self._stage.write_tokenizer(self._tokenizer.files)
         tokenizer = TokenizerEntry(name=self._tokenizer.name, folder=folder)
         if self._base:  # Its ids are the same, whatever it was called this time.

@@ -6,9 +6,9 @@ import contextlib
 import functools
 import re
 from collections.abc import Mapping
-from pathlib import Path
 
 from tokenway.core.errors import DataError
+from tokenway.core.files.locations import Location
 from tokenway.jobs.prepare.class_names import ClassNames
 from tokenway.jobs.prepare.encoders.table import encoder_for
 from tokenway.jobs.prepare.settings import Recipe, Request, Start
@@ -42,11 +42,11 @@ class Learner:
         self._learns_classes = rules.has_classes and request.classes is None and not class_names.names
         self._has_one_label = "labels" in rules.fields and rules.fields["labels"].is_scalar
 
-    def learn(self, tokenizer: Tokenizer, other_splits: Plan, scratch: Path) -> tuple[Schema, dict[str, Kept]]:
+    def learn(self, tokenizer: Tokenizer, other_splits: Plan, folder: Location) -> tuple[Schema, dict[str, Kept]]:
         request, start, layout = self._request, self._start, self._start.layout
         kind, classes = start.kind, request.classes or None
         check = (
-            self._trial(tokenizer, scratch).check
+            self._trial(tokenizer, folder).check
             if self._learns_classes and request.on_error == "skip" and not layout
             else None
         )
@@ -93,13 +93,13 @@ class Learner:
             self._check_negatives(survey.labels)
         return base.schema, kept | {name: kept[name].narrowed(seen) for name, seen in survey.kept.items()}
 
-    def _trial(self, tokenizer: Tokenizer, scratch: Path) -> ShardJob:
+    def _trial(self, tokenizer: Tokenizer, folder: Location) -> ShardJob:
         """A job that takes any label, to show which records are bad for another reason."""
         start = self._start._replace(numbering="unsettled")
         schema = Schema(
             start.kind, {**KINDS[start.kind].fields, **start.fields}, classes=("",), **tokenizer.token_facts
         )
-        return ShardJob(scratch, Recipe(self._request, start, schema, {}, None), tokenizer, True)
+        return ShardJob(folder, Recipe(self._request, start, schema, {}, None), tokenizer, True)
 
     def _classes_of(self, labels: SeenLabels) -> tuple[str, ...] | None:
         classes = labels.classes(may_be_missing=self._has_one_label)

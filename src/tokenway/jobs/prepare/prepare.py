@@ -11,7 +11,9 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
-from tokenway.core.errors import DataError, brief, check_choice, check_int, check_mapping, check_path, strict_options
+from tokenway.core.errors import DataError, brief, check_choice, check_int, check_mapping, strict_options
+from tokenway.core.files.locations import Location, Locator, PathOrUrl
+from tokenway.core.files.urls import StorageOptions, Url
 from tokenway.jobs.prepare import pinning
 from tokenway.jobs.prepare.cluster import ray_workers
 from tokenway.jobs.prepare.job import Job, total_bytes
@@ -39,7 +41,7 @@ _WORTH_WORKERS = 1 << 20  # Less input is done sooner than a process that holds 
 @strict_options
 def prepare(
     inputs: Inputs,
-    out: str | os.PathLike[str],
+    out: PathOrUrl,
     tokenizer: TokenizerSource,
     *,
     split: str | None = None,
@@ -50,7 +52,7 @@ def prepare(
     where: Callable[[dict[str, Any]], object] | str | None = None,
     map: Callable[[dict[str, Any]], Mapping[str, object]] | str | None = None,
     align: Mapping[str, Alignment] | None = None,
-    classes: Sequence[str] | str | os.PathLike[str] | Store | None = None,
+    classes: Sequence[str] | PathOrUrl | Store | None = None,
     labels_as: LabelsAs | None = None,
     format: Format | None = None,
     encoding: str = "utf-8",
@@ -77,6 +79,7 @@ def prepare(
     overwrite: bool = False,
     workers: int | None = None,
     ray: str | None = None,
+    storage_options: StorageOptions | None = None,
     fast: bool = True,
     progress: bool = True,
     quiet: bool = False,
@@ -90,7 +93,7 @@ def prepare(
 
     Args:
         inputs: a path, a glob, a folder or `-` (standard input); a list of those; a `datasets.Dataset`; or an iterable
-            of dicts.
+            of dicts. Like `out`, a path may be a URL such as `s3://bucket/folder`.
         tokenizer: a `Tokenizer`, or anything that `Tokenizer.load` takes.
         split: which of the inputs' splits to read, such as `train`, `train+validation` or `all`.
         task: where the fields' names don't settle it: a kind of row, or `prompts`.
@@ -122,11 +125,12 @@ def prepare(
         overwrite: replace a store in `out`, once the new one is complete.
         workers: processes; by default one for each core, from 1 MiB of input.
         ray: the address of a Ray cluster to run on, whose nodes all see the inputs and `out`.
+        storage_options: for the fsspec library that reaches the URLs; or by scheme, as in `{"s3": {...}}`.
         fast: False uses only the plain definitions: the `tokenizers` library, and a rendering for each answer.
         progress: show a bar, if stderr is a terminal.
         quiet: don't print to stderr what was recognised, not used, cut and rejected.
     """
-    start = time.time()
+    start, locator = time.time(), Locator(storage_options)
     check_choice("overflow", overflow, RULES)
     check_choice("on_error", on_error, get_args(OnError))
     check_choice("train_on", train_on, TRAINED)
@@ -165,7 +169,7 @@ def prepare(
         system=system,
         train_on=train_on,
         history=history,
-        classes=_classes(classes),
+        classes=_classes(classes, locator),
         max_length=None if max_length is None else check_int("max_length", max_length, 1),
         overflow=overflow,
         on_error=on_error,
@@ -174,14 +178,15 @@ def prepare(
         step_separator=step_separator,
         special_tokens=None if special_tokens is None else _names("special_tokens", special_tokens),
     )
-    folder = check_path("out", out)
-    load = functools.partial(Tokenizer.load, tokenizer, chat_template, eos_token=eos_token, subfolder=subfolder)
+    folder = locator("out", out)
+    tokenizer, template = locator.if_url("the tokenizer", tokenizer), locator.if_url("chat_template", chat_template)
+    load = functools.partial(Tokenizer.load, tokenizer, template, eos_token=eos_token, subfolder=subfolder)
     try:
-        with staging(folder, overwrite=True) as stage:
+        with staging(folder, overwrite=True, has_remote_workers=ray is not None) as stage:
             earlier = _open(stage.out) if (stage.out / MANIFEST).exists() and not overwrite else None
             base = None if earlier is None else earlier.manifest
             stored = {source["name"]: source["format"] for source in base.sources} if base else {}
-            given = find_given(inputs, request, Finder(request, folder, stage.scratch, stored))
+            given = find_given(inputs, request, Finder(request, folder, stage.scratch, stored, locator))
             if earlier is None:
                 loaded = load(revision=revision)
             else:
@@ -198,12 +203,13 @@ def prepare(
         remedy = f"{'Free some space' if is_full else 'Put that right'}, and run the same command to carry on."
         raise DataError(error.strerror or str(error), remedy, str(error.filename or folder)) from error
     store = _open(folder)
+    store.is_new = stage.is_published
     if not quiet:
         print(summary(store, out, start), file=sys.stderr)
     return store
 
 
-def _open(path: str | os.PathLike[str]) -> Store:
+def _open(path: Location) -> Store:
     from tokenway.store.store import Store  # The first token need not wait for the code that reads stores.
 
     return Store.open(path)
@@ -235,13 +241,13 @@ def _names(option: str, value: object) -> tuple[str, ...]:
     return tuple(map(str, names))
 
 
-def _classes(classes: Sequence[str] | str | os.PathLike[str] | Store | None) -> tuple[str, ...] | None:
+def _classes(classes: Sequence[str] | PathOrUrl | Store | None, locator: Locator) -> tuple[str, ...] | None:
     if classes is None:
         return None
     from tokenway.store.store import Store
 
-    if isinstance(classes, str | os.PathLike | Store):
-        store = classes if isinstance(classes, Store) else Store.open(classes)
+    if isinstance(classes, str | os.PathLike | Url | Store):
+        store = classes if isinstance(classes, Store) else Store.open(locator("classes", classes))
         if not store.schema.rules.has_classes:
             raise DataError(f"this {store.schema.kind} store has no classes", "Give a labelled one.", str(store.path))
         return store.schema.classes or ()

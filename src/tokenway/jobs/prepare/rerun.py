@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import orjson
 
 from tokenway.core.errors import DataError, brief
 from tokenway.core.files.checksums import file_facts
+from tokenway.core.files.locations import Location
 from tokenway.jobs.prepare.collect import ChangedError
 from tokenway.jobs.workers import Mapper
 from tokenway.store.native.manifest import Manifest
@@ -27,7 +27,7 @@ _FINGERPRINTS = {
 _NO_FUNCTIONS = {"where": None, "map": None}  # As in a job of a release that had neither.
 
 
-def check_same(old: Mapping[str, Any], new: Mapping[str, object], out: Path) -> None:
+def check_same(old: Mapping[str, Any], new: Mapping[str, object], out: Location) -> None:
     """An option that a later release added counts as unchanged."""
     as_stored = orjson.loads(orjson.dumps(new, default=list))
     for name, value in as_stored.items():
@@ -67,7 +67,7 @@ def claim(stage: Staging, identity: Mapping[str, object], base: Manifest | None,
         if overwrite or has_failed:  # After an error, correcting the input is what the caller was told to do.
             old = None
         elif base:
-            remedy = f"Run that command again to finish it, or delete {stage.folder} to give it up."
+            remedy = f"Run that command again to finish it, or delete {stage.hidden} to give it up."
             raise DataError("another append to this store was stopped", remedy, str(stage.out)) from None
         else:
             raise
@@ -75,7 +75,7 @@ def claim(stage: Staging, identity: Mapping[str, object], base: Manifest | None,
     return overwrite or has_failed
 
 
-def check_sound(base: Manifest, mapper: Mapper, out: Path) -> None:
+def check_sound(base: Manifest, mapper: Mapper, out: Location) -> None:
     """A store is not up to date if its files were damaged since."""
     files = {out / name: facts for name, facts in base.files().items()}
     with contextlib.closing(mapper(file_facts, files)) as results:

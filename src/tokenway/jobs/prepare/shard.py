@@ -6,12 +6,12 @@ import contextlib
 import json
 from collections import Counter
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from tokenway.core.errors import DataError
+from tokenway.core.files.locations import Location
 from tokenway.jobs.prepare.cross_check import CrossCheck
 from tokenway.jobs.prepare.encoders.base import Rows, StopError
 from tokenway.jobs.prepare.encoders.table import encoder_for
@@ -59,7 +59,7 @@ class ShardResult(NamedTuple):
         return json.dumps([self.shard and vars(self.shard), self.parts, self.counts, self.spelt], default=str)
 
     @classmethod
-    def from_json(cls, text: str) -> ShardResult:
+    def from_json(cls, text: bytes) -> ShardResult:
         shard, parts, counts, spelt = json.loads(text)
         return cls(shard and Shard.parse(shard), [Part(*part) for part in parts], counts, spelt)
 
@@ -75,7 +75,7 @@ class ShardTask(NamedTuple):
 class ShardJob:
     """Callable in any process that sees `folder` and the input. The bytes depend on the task and the recipe alone."""
 
-    def __init__(self, folder: Path, recipe: Recipe, tokenizer: Tokenizer, is_fast: bool) -> None:
+    def __init__(self, folder: Location, recipe: Recipe, tokenizer: Tokenizer, is_fast: bool) -> None:
         self._folder, self._recipe, self._tokenizer, self._is_fast = folder, recipe, tokenizer, is_fast
         self._request, self._schema = recipe.request, recipe.schema
         encoder = encoder_for(recipe.start)
@@ -89,12 +89,12 @@ class ShardJob:
             checksums = [SegmentReader(segment, self._request).checksum() for segment in task.segments]
             if checksums == [part.checksum for part in task.earlier.parts]:
                 return task.earlier, True
-        writer = ShardWriter(self._folder, task.number, self._schema)
         counts: Counter[str] = Counter()
         spelt: Counter[str] = Counter()
-        parts = [self._write_segment(segment, writer, counts, spelt) for segment in task.segments]
-        counts.update(rows=writer.rows, tokens=writer.tokens, trained_tokens=writer.trained_tokens)
-        return ShardResult(writer.close() if writer.rows else None, parts, dict(counts), dict(spelt)), False
+        with ShardWriter(self._folder, task.number, self._schema) as writer:
+            parts = [self._write_segment(segment, writer, counts, spelt) for segment in task.segments]
+            counts.update(rows=writer.rows, tokens=writer.tokens, trained_tokens=writer.trained_tokens)
+            return ShardResult(writer.close() if writer.rows else None, parts, dict(counts), dict(spelt)), False
 
     def check(self, records: Records) -> None:
         """Raises `RowError` for a bad record, and writes nothing. What stops the whole job is left for later."""

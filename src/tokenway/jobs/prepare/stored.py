@@ -9,12 +9,12 @@ import os
 import re
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
 
 import xxhash
 
 from tokenway.core.errors import DataError
 from tokenway.core.files.checksums import digest
+from tokenway.core.files.urls import Url, at_once
 from tokenway.jobs.prepare.collect import ChangedError
 from tokenway.jobs.workers import Mapper
 from tokenway.sources.options import ReadOptions
@@ -28,13 +28,32 @@ from tokenway.store.native.staging import Staging
 _LINE_END = re.compile(b"[\r\n]")
 
 
-def entry_of(source: Input, shard_bytes: int, checksums: list[str]) -> SourceEntry:
-    """What a manifest records of an input, to know it again."""
+def entries_of(sources: Sequence[Input], shard_bytes: int, checksums: list[list[str]]) -> list[SourceEntry]:
+    """What a manifest records of the inputs that have just been read."""
+
+    def entry(number: int) -> SourceEntry:
+        _check_not_replaced(sources[number])
+        return _entry_of(sources[number], shard_bytes, checksums[number])
+
+    numbers = range(len(sources))
+    return at_once(entry, numbers) if any(isinstance(one.path, Url) for one in sources) else list(map(entry, numbers))
+
+
+def _check_not_replaced(source: Input) -> None:
+    """A URL is read in many requests, which could have met different files."""
+    if isinstance(source.path, Url):
+        then, now = source.path.stat(), source.path.knowing(None).stat()
+        if then.st_size != now.st_size or (then.version and now.version and then.version != now.version):
+            remedy = "Once it no longer changes, run the same command with overwrite=True (--overwrite)."
+            raise DataError("this file was replaced while it was being read", remedy, source.name)
+
+
+def _entry_of(source: Input, shard_bytes: int, checksums: list[str]) -> SourceEntry:
     entry = SourceEntry(
         name=source.name,
         format=source.format,
         size=source.size,
-        start=_start_of(source) if source.path else None,
+        start=_start_of(source) if source.format != "records" else None,
         shard_bytes=shard_bytes,
         checksum=digest(checksums),
     )
@@ -64,7 +83,7 @@ def _checksum(options: ReadOptions, keeps_spool: bool, numbered: tuple[int, Segm
     number, segment = numbered
     checksum = SegmentReader(segment, options).checksum()
     if segment.spool and not keeps_spool:
-        Path(segment.spool).unlink()
+        segment.spool.unlink()
     return number, checksum
 
 
@@ -139,14 +158,14 @@ class StoredFiles:
             return len(head) < HEAD_BYTES and _facts(head) == earlier["unpacked_start"]
         if not source.is_compressed:
             return False
-        copy = self._stage.scratch / "unpacked"
+        copy = self._stage.scratch.folder / "unpacked"
         with open_bytes(source.path, source.name, "utf-8") as (stream, _), copy.open("wb") as file:
             shutil.copyfileobj(stream, file)
-        return bool(self._held([source._replace(path=str(copy), size=copy.stat().st_size)]))
+        return bool(self._held([source._replace(size=copy.stat().st_size, path=self._stage.scratch.share(copy))]))
 
 
 def _raw_head(source: Input) -> bytes:
-    with Path(source.path).open("rb") as file:
+    with source.path.open("rb") as file:
         return file.read(min(source.size, HEAD_BYTES))
 
 

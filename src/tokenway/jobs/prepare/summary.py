@@ -6,8 +6,8 @@ import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from tokenway.core.files.locations import printable
 from tokenway.jobs.terminal import plural, visible
-from tokenway.store.native.manifest import MANIFEST
 
 if TYPE_CHECKING:
     from tokenway.store.store import Store
@@ -17,9 +17,8 @@ _MOST_CLASSES = 8
 
 def summary(store: Store, out: object, start: float) -> str:
     """For a job that began at the time `start`."""
-    is_new = (store.path / MANIFEST).stat().st_mtime >= start - 0.02
-    outcome = f"written in {time.time() - start:.1f} s" if is_new else "already up to date"
-    return visible("\n".join([*_recognised(store), *_counted(store), f"{out}: {outcome}."]))
+    outcome = f"written in {time.time() - start:.1f} s" if store.is_new else "already up to date"
+    return visible("\n".join([*_recognised(store), *_counted(store), f"{printable(out)}: {outcome}."]))
 
 
 def _recognised(store: Store) -> Iterator[str]:

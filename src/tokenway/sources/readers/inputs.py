@@ -5,6 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import NamedTuple
 
+from tokenway.core.files.locations import Location
 from tokenway.sources.options import ReadOptions
 from tokenway.sources.readers.streams import COMPRESSIONS
 from tokenway.sources.records import place
@@ -25,13 +26,13 @@ class Input(NamedTuple):
     name: str
     format: str
     size: int = 0
-    path: str = ""
+    path: Location = Path()
     list_key: str | None = None
     partitions: tuple[tuple[str, str | None], ...] = ()
 
     @property
     def is_compressed(self) -> bool:
-        return Path(self.path).suffix.lower() in COMPRESSIONS
+        return self.path.suffix.lower() in COMPRESSIONS
 
     def encoding(self, options: ReadOptions) -> str:
         """That of a sheet's copy is ours."""

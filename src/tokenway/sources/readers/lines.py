@@ -8,13 +8,13 @@ import json
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from pathlib import Path
 from typing import BinaryIO, NamedTuple, cast
 
 import numpy as np
 import orjson
 
 from tokenway.core.errors import DataError, RowError
+from tokenway.core.files.locations import Location
 from tokenway.core.ragged import Array
 from tokenway.sources.options import ReadOptions
 from tokenway.sources.readers.streams import MAX_RECORD_BYTES, not_utf8, too_large
@@ -59,9 +59,9 @@ def read_blocks(stream: BinaryIO, start: int = 0, end: int = sys.maxsize, size: 
         yield block if block.endswith(b"\n") else block + b"\n"
 
 
-def count_lines(path: str, end: int) -> int:
+def count_lines(path: Location, end: int) -> int:
     """The lines that start before byte `end`."""
-    with Path(path).open("rb") as file:
+    with path.open("rb") as file:
         return sum(block.count(b"\n") for block in read_blocks(file, 0, end))
 
 

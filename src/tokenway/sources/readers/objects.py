@@ -9,6 +9,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from tokenway.core.errors import DataError, brief
+from tokenway.core.files.locations import Locator, PathOrUrl
+from tokenway.core.files.urls import Url
 from tokenway.sources.options import ReadOptions
 from tokenway.sources.readers.finding.finder import Finder
 from tokenway.sources.readers.inputs import Input
@@ -16,7 +18,7 @@ from tokenway.sources.readers.inputs import Input
 if TYPE_CHECKING:
     import datasets
 
-Inputs = str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | Iterable[Mapping[str, object]]
+Inputs = PathOrUrl | Iterable[PathOrUrl] | Iterable[Mapping[str, object]]
 
 _RECORDS = Input("inputs", "records")
 
@@ -35,6 +37,7 @@ class Given(NamedTuple):
         features: a dataset's columns, as the datasets library describes them.
         other_splits: the files of the splits that were not chosen.
         left_out: the names of the other files that were found but are not read.
+        locator: reaches other files with the job's credentials.
     """
 
     sources: list[Input]
@@ -43,6 +46,7 @@ class Given(NamedTuple):
     features: object = None
     other_splits: Sequence[Input] = ()
     left_out: Sequence[str] = ()
+    locator: Locator = Locator()
 
     @property
     def has_files(self) -> bool:
@@ -50,10 +54,11 @@ class Given(NamedTuple):
 
 
 def find_given(inputs: Inputs, options: ReadOptions, finder: Finder) -> Given:
-    if isinstance(inputs, str | os.PathLike):
+    if isinstance(inputs, str | os.PathLike | Url):
         return _files([inputs], finder)
     if isinstance(inputs, Mapping) or not isinstance(inputs, Iterable):
-        raise DataError(f"inputs is {brief(inputs)}", "Give paths, or an iterable of dicts (of a dataset, one split).")
+        what = "a dict" if isinstance(inputs, Mapping) else brief(inputs)  # Its values may be signed URLs.
+        raise DataError(f"inputs is {what}", "Give paths, or an iterable of dicts (of a dataset, one split).")
     if hasattr(inputs, "iloc"):
         raise DataError("inputs is a pandas table", "Give datasets.Dataset.from_pandas(table), or save it as Parquet.")
     describe = getattr(getattr(inputs, "features", None), "to_dict", None)
@@ -61,7 +66,7 @@ def find_given(inputs: Inputs, options: ReadOptions, finder: Finder) -> Given:
     if given.dataset is None:
         rest = _callers(inputs)
         first = list(itertools.islice(rest, 1))
-        if first and isinstance(first[0], str | os.PathLike):
+        if first and isinstance(first[0], str | os.PathLike | Url):
             return _files(itertools.chain(first, rest), finder)
         given = given._replace(records=itertools.chain(first, rest))
     if options.split is not None:
@@ -71,7 +76,7 @@ def find_given(inputs: Inputs, options: ReadOptions, finder: Finder) -> Given:
 
 def _files(names: Iterable[object], finder: Finder) -> Given:
     sources, other_splits = finder.find(names)
-    return Given(sources, other_splits=other_splits, left_out=finder.left_out)
+    return Given(sources, other_splits=other_splits, left_out=finder.left_out, locator=finder.locator)
 
 
 def _callers(inputs: Iterable[object]) -> Iterator[object]:

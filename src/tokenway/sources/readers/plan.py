@@ -5,10 +5,11 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tokenway.core.errors import RowError
+from tokenway.core.files.scratch import Scratch
+from tokenway.core.files.urls import Url
 from tokenway.sources.options import TABLES, ReadOptions
 from tokenway.sources.readers.inputs import Input
 from tokenway.sources.readers.lines import BLOCK_BYTES, read_blocks
@@ -16,7 +17,7 @@ from tokenway.sources.readers.objects import Given
 from tokenway.sources.readers.segments import Segment, has_lines, stream_records
 from tokenway.sources.readers.spool import spooled_lines
 from tokenway.sources.readers.streams import open_bytes
-from tokenway.sources.readers.tables import columns_beside_ids, has_id_column, open_table, with_all_columns
+from tokenway.sources.readers.tables import ArrowFile, columns_beside_ids, has_id_column, open_table, with_all_columns
 from tokenway.sources.records import records_of
 
 if TYPE_CHECKING:
@@ -35,11 +36,11 @@ def shard_bytes(total: int) -> int:
 
 
 class Planner:
-    """A large input that can only be read in order is copied, a segment at a time, to files in the folder `spool`."""
+    """A large input that can only be read in order is copied, a segment at a time, to files in `scratch`."""
 
-    def __init__(self, options: ReadOptions, spool: Path) -> None:
-        self.options = options
-        self._spools = (spool / str(number) for number in itertools.count())
+    def __init__(self, options: ReadOptions, scratch: Scratch) -> None:
+        self.options, self._scratch = options, scratch
+        self._spools = (scratch.folder / str(number) for number in itertools.count())
 
     def files(self, inputs: Sequence[Input], target: int) -> Plan:
         """Shards of about `target` bytes. Small files share one."""
@@ -90,13 +91,18 @@ class Planner:
     def _row_ranges(self, source: Input, target: int) -> Iterator[Segment]:
         with open_table(source) as file:
             groups = [(rows, most_parts) for rows, most_parts in file.groups(self.options) if rows]
-        first, total = 0, sum(rows for rows, _ in groups)
-        for rows, most_parts in groups:
-            size = source.size * rows // total
-            parts = min(max(size // target, 1), most_parts)
-            for start, end in itertools.pairwise(first + rows * part // parts for part in range(parts + 1)):
-                yield Segment(source, "rows", start, end, size // parts)
-            first += rows
+            first, total = 0, sum(rows for rows, _ in groups)
+            for rows, most_parts in groups:
+                size = source.size * rows // total
+                parts = min(max(size // target, 1), most_parts)
+                for start, end in itertools.pairwise(first + rows * part // parts for part in range(parts + 1)):
+                    spool = None
+                    # An Arrow file has no index of rows, so each worker would download all of it.
+                    if parts > 1 and isinstance(file, ArrowFile) and isinstance(source.path, Url):
+                        file.copy(start, end, path := next(self._spools))
+                        spool = self._scratch.share(path)
+                    yield Segment(source, "rows", start, end, size // parts, spool)
+                first += rows
 
     def _spooled_tables(self, source: Input, tables: Iterator[pa.Table], columns: list[str]) -> Iterator[Segment]:
         """Ready-made ids stay in Arrow's form."""
@@ -113,7 +119,7 @@ class Planner:
                     if file.tell() >= shard_bytes(done):
                         break
             done += path.stat().st_size
-            yield Segment(source, "rows", start, rows, 0, str(path))
+            yield Segment(source, "rows", start, rows, 0, self._scratch.share(path))
 
     def _spooled(
         self, source: Input, parts: Iterator[bytes], target: int | None, tell: Callable[[], int]
@@ -132,7 +138,7 @@ class Planner:
                             lines += part.count(b"\n")
                         if size >= limit:
                             break
-                yield Segment(source, "whole", start, 0, tell() - position, str(path))
+                yield Segment(source, "whole", start, 0, tell() - position, self._scratch.share(path))
                 done += size
                 position = tell()
         except RowError as error:

@@ -5,13 +5,14 @@ from __future__ import annotations
 import itertools
 import sys
 from collections.abc import Iterator
-from pathlib import Path
 from typing import BinaryIO, Literal, NamedTuple
 
 import numpy as np
 import xxhash
 
 from tokenway.core.errors import DataError, RowError
+from tokenway.core.files.locations import Location
+from tokenway.core.files.urls import Url
 from tokenway.sources.options import DELIMITED, ReadOptions
 from tokenway.sources.readers import lines
 from tokenway.sources.readers.delimited import is_header, read_delimited
@@ -41,7 +42,7 @@ class Segment(NamedTuple):
     start: int
     end: int
     size: int
-    spool: str | None = None
+    spool: Location | None = None
 
 
 def has_lines(source: Input, options: ReadOptions) -> bool:
@@ -59,6 +60,13 @@ def stream_records(stream: BinaryIO, source: Input, options: ReadOptions) -> Ite
     if source.format == "conll":
         return read_conll(text, source.name, options)
     return read_documents(text, source.name, options)
+
+
+def _checksum_of(parts: Iterator[bytes]) -> str:
+    checksum = xxhash.xxh3_64()
+    for part in parts:
+        checksum.update(part)
+    return checksum.hexdigest()
 
 
 class SegmentReader:
@@ -122,12 +130,7 @@ class SegmentReader:
 
     def checksum(self) -> str:
         """Changes whenever the records do. It parses nothing."""
-        if self._checksum is not None:
-            return self._checksum
-        checksum = xxhash.xxh3_64()
-        for part in self._stored_bytes():
-            checksum.update(part)
-        return checksum.hexdigest()
+        return self._checksum or _checksum_of(self._stored_bytes())
 
     def placed(self, error: DataError, number: int) -> DataError:
         """`error` at the segment's line `number`. A range of bytes learns its first line only here, when it must."""
@@ -136,9 +139,13 @@ class SegmentReader:
         return error.at(self._source.place(base + number))
 
     def _table_records(self) -> Iterator[Records]:
-        for rows in read_rows(*self._table_range(), self._options):
-            yield Records(rows, self.lines_read + 1 + np.arange(len(rows)))
-            self.lines_read += len(rows)
+        source, start, end = self._table_range()
+        with open_table(source) as file:
+            for rows in read_rows(file, source.name, start, end, self._options):
+                yield Records(rows, self.lines_read + 1 + np.arange(len(rows)))
+                self.lines_read += len(rows)
+            if isinstance(source.path, Url):  # While the download is at hand.
+                self._checksum = _checksum_of(file.stored_bytes(start, end))
 
     def _line_records(self) -> Iterator[Records]:
         is_text = self._source.format == "text"
@@ -172,7 +179,7 @@ class SegmentReader:
         elif self._segment.spool or has_lines(self._source, self._options):
             yield from self._read_blocks()
         else:
-            with Path(self._source.path).open("rb") as raw:
+            with self._source.path.open("rb") as raw:
                 yield from iter(lambda: raw.read(lines.BLOCK_BYTES), b"")
 
     def _blocks(self) -> Iterator[bytes]:
@@ -187,7 +194,7 @@ class SegmentReader:
         segment = self._segment
         start, end = (segment.start, segment.end) if segment.unit == "bytes" else (0, sys.maxsize)
         encoding = "utf-8" if segment.spool else self._options.encoding
-        with open_bytes(segment.spool or self._source.path, self._source.name, encoding) as (stream, _):
+        with open_bytes(segment.spool or self._source.path, self._source.name, encoding, end) as (stream, _):
             try:
                 yield from lines.read_blocks(stream, start, end)
             except RowError as error:

@@ -8,10 +8,11 @@ import io
 import re
 import sys
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
 from tokenway.core.errors import DataError
+from tokenway.core.files.locations import Location
+from tokenway.core.files.urls import Url
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
@@ -39,10 +40,12 @@ def cannot_unpack(error: Exception, name: str) -> DataError:
 
 
 @contextlib.contextmanager
-def open_bytes(path: str, name: str, encoding: str) -> Iterator[tuple[BinaryIO, Callable[[], int]]]:
-    """The stream, and a function that says how much of the file it has used."""
-    compression = COMPRESSIONS.get(Path(path).suffix.lower())
-    with Path(path).open("rb") as file:
+def open_bytes(
+    path: Location, name: str, encoding: str, until: int = sys.maxsize
+) -> Iterator[tuple[BinaryIO, Callable[[], int]]]:
+    """The stream, and a function that says how much of the file it has used. Little past `until` will be read."""
+    compression = COMPRESSIONS.get(path.suffix.lower())
+    with path.open(until=until) if isinstance(path, Url) else path.open("rb") as file:
         if not compression and encoding == "utf-8":
             yield file, file.tell
             return
@@ -54,7 +57,7 @@ def open_bytes(path: str, name: str, encoding: str) -> Iterator[tuple[BinaryIO, 
         yield io.BufferedReader(_Checked(stream, name, encoding), 1 << 16), file.tell
 
 
-def read_head(path: str, name: str, encoding: str) -> bytes:
+def read_head(path: Location, name: str, encoding: str) -> bytes:
     try:
         with open_bytes(path, name, encoding) as (stream, _):
             return stream.read(HEAD_BYTES)

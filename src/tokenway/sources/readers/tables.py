@@ -7,12 +7,16 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
+from errno import ENOENT, ENOSPC
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import orjson
 
 from tokenway.core.errors import DataError
+from tokenway.core.files.folders import temporary_folder
+from tokenway.core.files.locations import Location
+from tokenway.core.files.urls import Url
 from tokenway.rows.serialized import SCHEMA_KEY
 from tokenway.sources.hints import (
     has_only_source,
@@ -63,12 +67,23 @@ class ArrowFile:
                 stream.write_batch(batch)
         yield sink.getvalue()
 
+    def copy(self, start: int, end: int, path: Path) -> None:
+        """Writes these rows as a file of their own."""
+        import pyarrow as pa
+
+        with path.open("wb") as file, pa.ipc.new_stream(file, self.schema) as stream:
+            stream.write_table(self._table.slice(start, end - start))
+
 
 class ParquetFile:
-    """Has the methods of `ArrowFile`. A range of rows lies inside one row group."""
+    """Has the methods of `ArrowFile`. A range of rows lies inside one row group.
 
-    def __init__(self, file: pq.ParquetFile, source: Input, first_rows: list[int]) -> None:
-        self._file, self._source, self._first_rows = file, source, first_rows
+    `file` is open on `local`. For a URL that is a copy with holes, into which each row group comes when it is needed.
+    """
+
+    def __init__(self, file: pq.ParquetFile, source: Input, local: Path, first_rows: list[int]) -> None:
+        self._file, self._source, self._local, self._first_rows = file, source, local, first_rows
+        self._fetched: set[int] = set()
         self.schema = file.schema_arrow
 
     def groups(self, options: ReadOptions) -> list[tuple[int, int]]:
@@ -79,7 +94,7 @@ class ParquetFile:
 
     def batches(self, start: int, end: int, columns: list[str]) -> Iterator[pa.RecordBatch]:
         index = self._group_of(start)
-        group, position = self._file.metadata.row_group(index), self._first_rows[index]
+        group, position = self._group(index), self._first_rows[index]
         size = _batch_rows(group.num_rows, group.total_byte_size)
         for batch in self._file.iter_batches(size, [index], columns, use_threads=False):
             part = batch[max(start - position, 0) : end - position]
@@ -90,17 +105,30 @@ class ParquetFile:
                 break
 
     def stored_bytes(self, start: int, end: int) -> Iterator[bytes]:
-        group = self._file.metadata.row_group(self._group_of(start))
+        group = self._group(self._group_of(start))
         columns = range(group.num_columns)
         yield repr(([self._file.schema.column(index).path for index in columns], start, end)).encode()
-        with Path(self._source.path).open("rb") as raw:
+        with self._local.open("rb") as raw:
             for column in map(group.column, columns):
-                raw.seek(column.dictionary_page_offset or column.data_page_offset)
+                raw.seek(_start_of(column))
                 for left in range(min(column.total_compressed_size, self._source.size), 0, -_BATCH_BYTES):
                     yield raw.read(min(left, _BATCH_BYTES))
 
+    def _group(self, index: int) -> pq.RowGroupMetaData:
+        group = self._file.metadata.row_group(index)
+        if isinstance(self._source.path, Url) and index not in self._fetched:
+            columns = list(map(group.column, range(group.num_columns)))
+            end = max(_start_of(column) + column.total_compressed_size for column in columns)
+            self._source.path.download(self._local, max(min(map(_start_of, columns)), 0), end)
+            self._fetched.add(index)
+        return group
+
     def _group_of(self, row: int) -> int:
         return bisect.bisect_right(self._first_rows, row, hi=len(self._first_rows) - 1) - 1
+
+
+def _start_of(column: pq.ColumnChunkMetaData) -> int:
+    return column.dictionary_page_offset or column.data_page_offset
 
 
 @contextlib.contextmanager
@@ -109,42 +137,40 @@ def open_table(source: Input) -> Iterator[ArrowFile | ParquetFile]:
     import pyarrow.parquet as pq
 
     try:
-        if source.format == "parquet":
-            status = Path(source.path).stat()
-            metadata, first_rows = _read_footer(source.path, (status.st_ino, status.st_size, status.st_ctime_ns))
-            with pq.ParquetFile(
-                source.path,
-                metadata=metadata,
-                buffer_size=_BATCH_BYTES,
-                pre_buffer=False,
-                page_checksum_verification=True,
-            ) as file:
-                yield ParquetFile(file, source, first_rows)
-        else:
-            with pa.memory_map(source.path) as mapped:
-                is_file = mapped.read_at(6, 0) == b"ARROW1"
-                reader = pa.ipc.open_file(mapped) if is_file else pa.ipc.open_stream(mapped)
-                yield ArrowFile(reader.read_all())
+        with _on_disk(source) as local:
+            if source.format == "parquet":
+                metadata, first_rows = _read_footer(source.path, _version_of(source.path))
+                options = {"buffer_size": _BATCH_BYTES, "pre_buffer": False, "page_checksum_verification": True}
+                with pq.ParquetFile(local, metadata=metadata, **options) as file:
+                    yield ParquetFile(file, source, local, first_rows)
+            else:
+                with pa.memory_map(str(local)) as mapped:
+                    is_file = mapped.read_at(6, 0) == b"ARROW1"
+                    reader = pa.ipc.open_file(mapped) if is_file else pa.ipc.open_stream(mapped)
+                    yield ArrowFile(reader.read_all())
     except (pa.ArrowException, OSError, UnicodeError) as error:
+        if isinstance(source.path, Url) and isinstance(error, OSError) and error.errno in (ENOENT, ENOSPC):
+            raise  # The download failed.
         cause = f"this is not a sound {source.format.title()} file: {error}"
         raise DataError(cause, "Write or copy it again.", source.name) from None
 
 
-def read_rows(source: Input, start: int, end: int, options: ReadOptions) -> Iterator[Sequence[Record]]:
+def read_rows(
+    file: ArrowFile | ParquetFile, name: str, start: int, end: int, options: ReadOptions
+) -> Iterator[Sequence[Record]]:
     """Rows `start` to `end` of one group. A column that can't matter, such as an id, is None."""
-    with open_table(source) as file:
-        names = file.schema.names
-        if has_id_column(file.schema, options):
-            if repeated := [name for name in names if names.count(name) > 1]:
-                raise DataError(f"two columns are named {repeated[0]!r}", "Rename one.", source.name)
-            for batch in file.batches(start, end, columns_beside_ids(file.schema, options)):
-                yield TableRows(with_all_columns(batch, file.schema))
-            return
-        used = names if options.has_functions else _telling_columns(file.schema, options)
-        unused = dict.fromkeys(name for name in names if name not in used)
-        for batch in file.batches(start, end, used or names[:1]):
-            rows = records_of(batch)
-            yield [row | unused for row in rows] if unused else rows
+    names = file.schema.names
+    if has_id_column(file.schema, options):
+        if repeated := [one for one in names if names.count(one) > 1]:
+            raise DataError(f"two columns are named {repeated[0]!r}", "Rename one.", name)
+        for batch in file.batches(start, end, columns_beside_ids(file.schema, options)):
+            yield TableRows(with_all_columns(batch, file.schema))
+        return
+    used = names if options.has_functions else _telling_columns(file.schema, options)
+    unused = dict.fromkeys(column for column in names if column not in used)
+    for batch in file.batches(start, end, used or names[:1]):
+        rows = records_of(batch)
+        yield [row | unused for row in rows] if unused else rows
 
 
 def _telling_columns(schema: pa.Schema, options: ReadOptions) -> list[str]:
@@ -204,12 +230,30 @@ def with_all_columns(part: pa.RecordBatch | pa.Table, schema: pa.Schema) -> pa.T
     return pa.table(columns, metadata=schema.metadata)
 
 
+@contextlib.contextmanager
+def _on_disk(source: Input) -> Iterator[Path]:
+    """The file, or a copy. That of a Parquet file has none of its bytes yet."""
+    if isinstance(source.path, Url):
+        with temporary_folder() as folder:
+            yield source.path.download(folder / "table", stop=0 if source.format == "parquet" else None)
+    else:
+        yield source.path
+
+
+def _version_of(path: Location) -> object:
+    if isinstance(path, Url):
+        return path.stat()
+    status = path.stat()
+    return status.st_ino, status.st_size, status.st_ctime_ns
+
+
 @functools.lru_cache(maxsize=2)  # A footer grows with the row groups, and each group's reader needs it.
-def _read_footer(path: str, _version: object) -> tuple[pq.FileMetaData, list[int]]:
+def _read_footer(path: Location, _version: object) -> tuple[pq.FileMetaData, list[int]]:
     """The metadata, and each row group's first row followed by the number of rows."""
     import pyarrow.parquet as pq
 
-    metadata = pq.read_metadata(path)
+    with path.open() if isinstance(path, Url) else contextlib.nullcontext(path) as file:
+        metadata = pq.read_metadata(file)
     sizes = (metadata.row_group(index).num_rows for index in range(metadata.num_row_groups))
     return metadata, [0, *itertools.accumulate(sizes)]
 

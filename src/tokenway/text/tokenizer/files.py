@@ -13,6 +13,9 @@ import orjson
 import tokenizers
 
 from tokenway.core.errors import DataError, brief, check_path, import_extra
+from tokenway.core.files.locations import PathOrUrl, locate
+from tokenway.core.files.mirror import mirrored
+from tokenway.core.files.urls import Url
 from tokenway.text.tokenizer import hub
 
 TOKENIZER = "tokenizer.json"
@@ -60,10 +63,8 @@ class Found(NamedTuple):
     may_lack_stops: bool = False
 
 
-def find_files(
-    source: str | os.PathLike[str] | TransformersTokenizer, revision: str | None = None, subfolder: str = ""
-) -> Found:
-    if not isinstance(source, str | os.PathLike):
+def find_files(source: PathOrUrl | TransformersTokenizer, revision: str | None = None, subfolder: str = "") -> Found:
+    if not isinstance(source, str | os.PathLike | Url):
         if not hasattr(source, "backend_tokenizer"):
             raise DataError(f"{brief(source)} is not a tokenizer", _SOURCES)
         configs = _configs_of(source.name_or_path, revision, subfolder)
@@ -71,7 +72,9 @@ def find_files(
         return configs._replace(
             files=configs.files | _from_transformers(source, ("bos_token", "eos_token", "pad_token"))
         )
-    path = check_path("the tokenizer", source)
+    path = locate("the tokenizer", source)
+    if isinstance(path, Url):
+        return _from_url(path, revision, subfolder)
     if not path.exists():
         return _from_hub(str(source), revision, subfolder)
     if revision is not None:
@@ -116,6 +119,16 @@ def model_config(name: str) -> dict[str, Any]:
 
 def _read_folder(folder: Path) -> Files:
     return {name: (folder / name).read_bytes() for name in _NAMES if (folder / name).is_file()}
+
+
+def _from_url(url: Url, revision: str | None, subfolder: str) -> Found:
+    def is_read(name: str) -> bool:
+        return name == url.name or name.endswith((".json", ".jinja", ".txt", ".model"))
+
+    with mirrored(url, is_read, has_siblings=url.is_file()) as mirror:
+        if not mirror.path.exists():
+            raise DataError("there is no such file or folder", _SOURCES)
+        return find_files(mirror.path, revision, subfolder)
 
 
 def _from_hub(name: str, revision: str | None, subfolder: str) -> Found:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import io
 import os
 import re
 
 import orjson
 
-from tokenway.core.errors import DataError, brief, check_path
+from tokenway.core.errors import DataError, brief
+from tokenway.core.files.locations import PathOrUrl, locate, printable
+from tokenway.core.files.urls import Url
 from tokenway.text.templates.built_in import BUILT_IN, built_in_source
 from tokenway.text.templates.mindspeed import Translation, translate
 from tokenway.text.tokenizer import files as names
@@ -48,21 +51,21 @@ def with_eos_token(files: Files, spelling: str) -> Files:
     return files | {name: orjson.dumps(parse_file(files, name) | {"eos_token": spelling}) for name in settings}
 
 
-def with_template(files: Files, template: str | os.PathLike[str]) -> Files:
-    if not isinstance(template, str | os.PathLike):
+def with_template(files: Files, template: PathOrUrl) -> Files:
+    if not isinstance(template, str | os.PathLike | Url):
         raise DataError(f"chat_template is {brief(template)}", _CHOICES)
-    given = os.fspath(template)
+    given = str(template) if isinstance(template, Url) else os.fspath(template)
     if given in BUILT_IN:
         source = _built_in(files, given)
     elif _is_jinja(given):
         source = given
     elif entry := _MINDSPEED_ENTRY.fullmatch(given):
-        translation = translate(_read(entry["path"]), entry["path"], entry["name"])
+        translation = translate(_read(entry["path"]), printable(entry["path"]), entry["name"])
         files, source = _with_stops(files, translation), translation.source
     else:
-        source = _read(given)
+        source = _read(template)
         if not _is_jinja(source):
-            raise DataError("this file is not a Jinja template", _CHOICES, str(template))
+            raise DataError("this file is not a Jinja template", _CHOICES, printable(template))
     kept = {name: data for name, data in files.items() if name != names.TOOL_TEMPLATE}
     return kept | {names.TEMPLATE: source.encode()}
 
@@ -71,11 +74,12 @@ def _is_jinja(text: str) -> bool:
     return "{{" in text or "{%" in text
 
 
-def _read(path: str) -> str:
+def _read(path: PathOrUrl) -> str:
     try:
-        return check_path("chat_template", path).read_text(encoding="utf-8-sig")
+        with io.TextIOWrapper(locate("chat_template", path).open("rb"), "utf-8-sig") as file:
+            return file.read()
     except (OSError, ValueError) as error:
-        raise DataError(f"the chat template {brief(path)} can't be read ({error})", _CHOICES) from None
+        raise DataError(f"the chat template {brief(printable(path))} can't be read ({error})", _CHOICES) from None
 
 
 def _built_in(files: Files, name: str) -> str:

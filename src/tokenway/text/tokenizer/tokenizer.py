@@ -14,6 +14,8 @@ import xxhash
 from numpy.typing import NDArray
 
 from tokenway.core.errors import DataError, RowError, brief, strict_options, suggest
+from tokenway.core.files.locations import PathOrUrl, printable
+from tokenway.core.files.urls import Url
 from tokenway.core.ragged import Array, Ragged
 from tokenway.rows.model import ModelFacts
 from tokenway.text.tokenizer.byte_level import TokenBytes
@@ -38,7 +40,7 @@ if TYPE_CHECKING:
 
     from tokenway.text.templates.template import ChatTemplate
 
-TokenizerSource: TypeAlias = "Tokenizer | str | os.PathLike[str] | TransformersTokenizer"
+TokenizerSource: TypeAlias = "Tokenizer | PathOrUrl | TransformersTokenizer"
 Ids: TypeAlias = "Sequence[int] | NDArray[np.integer] | Tensor"
 
 # A store's copy is read as it is, because it made the store's ids, even if that was before `legacy` was followed.
@@ -88,13 +90,13 @@ class Tokenizer:
     def load(
         cls,
         source: TokenizerSource,
-        chat_template: str | os.PathLike[str] | None = None,
+        chat_template: PathOrUrl | None = None,
         *,
         eos_token: str | None = None,
         revision: str | None = None,
         subfolder: str | None = None,
     ) -> Tokenizer:
-        """Load from a Hugging Face model name, a folder, a `tokenizer.json` or a transformers tokenizer.
+        """Load from a Hugging Face model name, a folder or `tokenizer.json` (or its URL), or a transformers tokenizer.
 
         Args:
             chat_template: in place of the tokenizer's own: Jinja source or its file; `chatml`, `alpaca` or `plain`; or
@@ -298,8 +300,8 @@ class Tokenizer:
 
 
 def _name_of(source: TokenizerSource) -> str:
-    if isinstance(source, str | os.PathLike):
-        return str(source)
+    if isinstance(source, str | os.PathLike | Url):
+        return printable(source)
     return source.name if isinstance(source, Tokenizer) else str(getattr(source, "name_or_path", ""))
 
 

@@ -70,7 +70,7 @@ def _tar_members(path: Path, name: str) -> Iterator[tuple[str, IO[bytes] | None]
     import tarfile
 
     # With no buffer of its own, the archive leaves the stream just after its first block of zeros.
-    with open_bytes(str(path), name, "utf-8") as (stream, _):
+    with open_bytes(path, name, "utf-8") as (stream, _):
         with tarfile.open(fileobj=stream, mode="r|", bufsize=tarfile.BLOCKSIZE) as archive:
             for member in archive:
                 if not member.isdir():

@@ -10,11 +10,14 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from tokenway.core.errors import DataError, check_path
+from tokenway.core.errors import DataError
+from tokenway.core.files.locations import Location, Locator, is_url
+from tokenway.core.files.scratch import Scratch
+from tokenway.core.files.urls import Url, at_once
 from tokenway.sources.options import ReadOptions
 from tokenway.sources.readers.finding import containers
 from tokenway.sources.readers.finding.classes import check_no_class_folders
-from tokenway.sources.readers.finding.folders import find_paths, not_data
+from tokenway.sources.readers.finding.folders import find_paths, find_urls, not_data
 from tokenway.sources.readers.finding.formats import describe
 from tokenway.sources.readers.finding.splits import ALL, check_one_split, chosen_splits, splits_of
 from tokenway.sources.readers.inputs import STANDARD_INPUT, Input
@@ -24,7 +27,7 @@ T = TypeVar("T")
 
 class _File(NamedTuple):
     name: str
-    path: Path
+    path: Location
     format: str | None
 
 
@@ -37,9 +40,12 @@ class Finder:
         left_out: the names of the files that are not data, that were found twice, or that are in no split.
     """
 
-    def __init__(self, options: ReadOptions, out: Path, scratch: Path, stored: Mapping[str, str]) -> None:
-        self._options, self._out, self._stored = options, os.path.realpath(out) + os.sep, stored
-        self._copies = (scratch / f"copy-{number}" for number in itertools.count())
+    def __init__(
+        self, options: ReadOptions, out: Location, scratch: Scratch, stored: Mapping[str, str], locator: Locator
+    ) -> None:
+        self._options, self._out, self._stored = options, _real(out) + os.sep, stored
+        self._scratch, self.locator = scratch, locator
+        self._copies = (scratch.folder / f"copy-{number}" for number in itertools.count())
         self._seen: set[str] = set()
         self.left_out: list[str] = []
 
@@ -49,28 +55,46 @@ class Finder:
         if not files:
             raise DataError("there is no record", "Give input that holds some.", ", ".join(self.left_out[:3]))
         listed = [file.name for file in files]
-        splits = splits_of(listed)
+        splits = splits_of(listed, self._is_file)
         if not self._options.split:
             check_one_split(listed, splits, self._stored)
         chosen = chosen_splits(self._options.split or ALL, splits)
-        sources: list[Input] = []
-        others: list[Input] = []
+        wanted: list[_File] = []
+        unwanted: list[_File] = []
         for file, split in zip(files, splits, strict=True):
             if split in chosen:
-                sources.append(self._describe(file))
+                wanted.append(file)
             elif split is None:
                 self.left_out.append(file.name)
             else:
-                others.append(self._describe(file))
+                unwanted.append(file)
+        sources, others = self._describe_all(wanted), self._describe_all(unwanted)
         check_no_class_folders([source for source in sources if source.name not in self._stored], self._options)
         return sources, others
 
+    def _is_file(self, name: str) -> bool:
+        """Of a name beside the inputs'. It lacks their URLs' signatures, without which a server may refuse to say."""
+        try:
+            return (self.locator("an input", name) if is_url(name) else Path(name)).is_file()
+        except DataError:
+            return False
+
+    def _describe_all(self, files: list[_File]) -> list[Input]:
+        if any(isinstance(file.path, Url) for file in files):
+            return at_once(self._describe, files)
+        return list(map(self._describe, files))
+
     def _describe(self, file: _File) -> Input:
-        return describe(*file, self._options, was_text=self._stored.get(file.name) == "text")
+        source = describe(*file, self._options, was_text=self._stored.get(file.name) == "text")
+        if self._scratch.is_shared and isinstance(file.path, Path) and file.path.parent == self._scratch.folder:
+            return source._replace(path=self._scratch.share(file.path))
+        return source
 
     def _expand(self, name: object) -> Iterator[_File]:
-        path = check_path("an input", name, "Give paths alone, or dicts alone.")
-        if name in ("-", "/dev/stdin"):
+        path = self.locator("an input", name, "Give paths alone, or dicts alone.")
+        if isinstance(path, Url):
+            yield from self._expand_url(path)
+        elif name in ("-", "/dev/stdin"):
             copy = containers.copy_pipe(sys.stdin.buffer, next(self._copies))
             yield from self._opened(STANDARD_INPUT, copy)
         elif path.is_fifo():
@@ -87,19 +111,35 @@ class Finder:
             for file in self._paths(path):
                 yield from self._opened(_shown(file), file)
 
-    def _paths(self, path: Path) -> Iterator[Path]:
-        found = {file: os.path.realpath(file) for file in find_paths(path)}
-        files = [file for file, real in found.items() if not real.startswith(self._out)]
-        if found and not files:
+    def _expand_url(self, url: Url) -> Iterator[_File]:
+        if file := _as_file(url):
+            self._seen.add(str(file))
+            yield from self._opened(str(file), file)
+        elif container := _container_of(url):
+            yield from self._members_like(url, container)
+        else:
+            folder, files = find_urls(url)
+            for found in self._new_files(url, files, is_folder=bool(files) and folder == url):
+                yield from self._opened(str(found), found)
+
+    def _paths(self, path: Path) -> Iterator[Location]:
+        is_folder = path.is_dir()
+        depth = len(path.parts) if is_folder else 0
+        files = {_shown("/".join(file.parts[depth:])): file for file in find_paths(path)}
+        return self._new_files(path, files, is_folder=is_folder)
+
+    def _new_files(self, path: Location, listed: Mapping[str, Location], *, is_folder: bool) -> Iterator[Location]:
+        """Of a folder's or a glob's files, by their names in it, those that are data and were not found before."""
+        found = {file: _real(file) for file in listed.values()}
+        outside = {name: file for name, file in listed.items() if not found[file].startswith(self._out)}
+        if found and not outside:
             raise DataError("these files lie inside out", "Choose an out that does not hold the inputs.", str(path))
-        if path.is_dir():
-            depth = len(path.parts)
-            files = self._only_data(_shown(path), {_shown("/".join(file.parts[depth:])): file for file in files})
+        files = self._only_data(_shown(path), outside) if is_folder else list(outside.values())
         if not files:
-            cause = "this folder holds no file of data" if path.is_dir() else "there is no such file"
+            cause = "this folder holds no file of data" if is_folder else "there is no such file"
             raise DataError(cause, 'Check the path. To give a text itself, write {"text": ...}.', str(path))
         for file in files:
-            if found[file] in self._seen and (_shown(file) not in self._stored or not file.is_symlink()):
+            if found[file] in self._seen and (_shown(file) not in self._stored or not _is_link(file)):
                 self.left_out.append(f"{_shown(file)} (found twice)")
             else:
                 self._seen.add(found[file])
@@ -108,11 +148,11 @@ class Finder:
     def _only_data(self, folder: str, files: dict[str, T]) -> list[T]:
         """Of a folder's or an archive's files, by their names in it."""
         unwanted = not_data(list(files), has_format=self._options.format is not None)
-        unwanted = {name for name in unwanted if str(Path(folder, name)) not in self._stored}
-        self.left_out += [str(Path(folder, name)) for name in sorted(unwanted)]
+        unwanted = {name for name in unwanted if _inside(folder, name) not in self._stored}
+        self.left_out += [_inside(folder, name) for name in sorted(unwanted)]
         return [file for name, file in files.items() if name not in unwanted]
 
-    def _members_like(self, pattern: Path, container: Path) -> list[_File]:
+    def _members_like(self, pattern: Location, container: Location) -> list[_File]:
         """As in `data.zip/en/*.jsonl` or `book.xlsx/Sheet1`."""
         files, wanted = list(self._opened(_shown(container), container)), _shown(pattern)
         found = [file for file in files if file.name == wanted or file.name.startswith(f"{wanted}/")]
@@ -121,12 +161,13 @@ class Finder:
             raise DataError("there is no such file", f"There are: {', '.join(f.name for f in files[:10])}", wanted)
         return found
 
-    def _opened(self, name: str, path: Path, *, is_member: bool = False) -> Iterator[_File]:
+    def _opened(self, name: str, path: Location, *, is_member: bool = False) -> Iterator[_File]:
         if containers.is_workbook(name) or (self._options.format == "xlsx" and not containers.is_archive(name)):
-            for sheet, copy in containers.sheets(path, name, self._copies):
+            for sheet, copy in containers.sheets(self._on_disk(path), name, self._copies):
                 yield _File(f"{name}/{sheet}", copy, "xlsx")
         elif containers.is_archive(name) and not is_member:
-            members = {_shown(member): copy for member, copy in containers.unpack(path, name, self._copies)}
+            unpacked = containers.unpack(self._on_disk(path), name, self._copies)
+            members = {_shown(member): copy for member, copy in unpacked}
             self.left_out += [f"{name}/{member} (a link)" for member, copy in members.items() if copy is None]
             copies = {member: (member, copy) for member, copy in members.items() if copy}
             for member, copy in self._only_data(name, copies):
@@ -134,6 +175,38 @@ class Finder:
         else:
             yield _File(name, path, self._options.format)
 
+    def _on_disk(self, path: Location) -> Path:
+        return path.download(next(self._copies).with_suffix(path.suffix)) if isinstance(path, Url) else path
 
-def _shown(path: Path | str) -> str:
-    return os.fsencode(path).decode(errors="backslashreplace")
+
+def _as_file(url: Url) -> Url | None:
+    """The file, knowing its size; None for a folder, whose size is 0."""
+    try:
+        stat = url.stat()
+    except FileNotFoundError:
+        return None
+    return url.knowing(stat) if stat.st_size or url.is_file() else None
+
+
+def _container_of(url: Url) -> Url | None:
+    while (parent := url.parent) != url:
+        if (containers.is_archive(parent.name) or containers.is_workbook(parent.name)) and (file := _as_file(parent)):
+            return file
+        url = parent
+    return None
+
+
+def _real(path: Location) -> str:
+    return str(path) if isinstance(path, Url) else os.path.realpath(path)
+
+
+def _is_link(path: Location) -> bool:
+    return isinstance(path, Path) and path.is_symlink()
+
+
+def _inside(folder: str, name: str) -> str:
+    return f"{folder}/{name}" if is_url(folder) else str(Path(folder, name))
+
+
+def _shown(path: Location | str) -> str:
+    return os.fsencode(str(path)).decode(errors="backslashreplace")

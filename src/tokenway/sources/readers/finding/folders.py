@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import fnmatch
 import glob
 import os
 import re
@@ -12,6 +13,8 @@ from typing import NoReturn
 import orjson
 
 from tokenway.core.errors import DataError
+from tokenway.core.files.locations import Location
+from tokenway.core.files.urls import Url
 
 # What stands beside data in a repository, or is left there by Spark, macOS, Windows and Excel.
 _NOT_DATA = re.compile(
@@ -23,6 +26,7 @@ _NOT_DATA = re.compile(
     """
 )
 _NOT_RECORDS = re.compile(r"\.(py|sh|ipynb|ya?ml|toml|cff|bib|lock|crc|md5|sha\d+|png|jpe?g|gif|svg)")
+_MAGIC, _HIDDEN = re.compile(r"[*?[]"), re.compile(r"(^|/)\.")
 _RECORDS = re.compile(r"\.(jsonl|ndjson|parquet|arrow|[ct]sv|xlsx)\b")
 
 
@@ -37,6 +41,41 @@ def find_paths(path: Path) -> list[Path]:
     return sorted(_walk(path, path.resolve(), set()))
 
 
+def find_urls(url: Url) -> tuple[Url, dict[str, Url]]:
+    """Likewise on a server: the folder that was listed, and the files by their names in it."""
+    folder, pattern = url, list[str]()
+    if files := url.files(deep=True) if not _MAGIC.search(url.name) else {}:
+        names = _without_leftovers(folder, [name for name in files if not _HIDDEN.search(name)])
+    else:
+        while _MAGIC.search(str(folder)) and folder != folder.parent:
+            folder, pattern = folder.parent, [folder.name, *pattern]
+        files = folder.files(deep=len(pattern) > 1 or "**" in pattern) if pattern else {}
+        names = sorted((name for name in files if _matches(name.split("/"), pattern)), key=_parts)
+    return folder, {name: (folder / name).knowing(files.get(name)) for name in names}
+
+
+def _parts(name: str) -> list[str]:
+    return name.split("/")
+
+
+def _matches(parts: list[str], pattern: list[str]) -> bool:
+    """As `glob` does: `**` stands for any folders, and only a pattern's own dot matches a hidden name."""
+    if not parts or not pattern:
+        return not parts and not pattern
+    is_hidden = parts[0].startswith(".") and not pattern[0].startswith(".")
+    if pattern[0] == "**":
+        return _matches(parts, pattern[1:] or ["*"]) or (not is_hidden and _matches(parts[1:], pattern))
+    return not is_hidden and fnmatch.fnmatchcase(parts[0], pattern[0]) and _matches(parts[1:], pattern[1:])
+
+
+def _without_leftovers(root: Url, names: list[str]) -> list[str]:
+    """In order, and of each saved dataset only its own files."""
+    for prefix in [name.removesuffix("state.json") for name in names if _parts(name)[-1] == "state.json"]:
+        own = _saved_dataset(root / prefix.rstrip("/") if prefix else root)
+        names = [*(name for name in names if not name.startswith(prefix)), *(prefix + name for name in own)]
+    return sorted(names, key=_parts)
+
+
 def _walk(folder: Path, root: Path, linked: set[Path]) -> Iterator[Path]:
     """A link is followed once, and only if it leads away from `root`."""
     try:
@@ -44,7 +83,7 @@ def _walk(folder: Path, root: Path, linked: set[Path]) -> Iterator[Path]:
     except OSError as error:
         _refuse(folder, f"this folder can't be read: {error.strerror}")
     if "state.json" in names:
-        yield from _saved_dataset(folder)
+        yield from (folder / name for name in _saved_dataset(folder))
         return
     for path in (folder / name for name in names if not name.startswith(".")):
         if _is_file(path):
@@ -71,11 +110,11 @@ def _refuse(path: Path, cause: str) -> NoReturn:
     raise DataError(cause, "Mend or remove it, or pick the other files out with a glob.", str(path)) from None
 
 
-def _saved_dataset(folder: Path) -> list[Path]:
+def _saved_dataset(folder: Location) -> list[str]:
     """A `datasets.Dataset`'s own files. What `map` and `filter` made of it lies beside them."""
     try:
         state = orjson.loads((folder / "state.json").read_bytes())
-        return [folder / Path(file["filename"]).name for file in state["_data_files"]]
+        return [Path(file["filename"]).name for file in state["_data_files"]]
     except (ValueError, KeyError, TypeError):
         remedy = "Pick the files out with a glob, such as 'data/*.jsonl'."
         raise DataError("this does not list a saved dataset's files", remedy, str(folder / "state.json")) from None

@@ -11,6 +11,7 @@ from urllib.parse import unquote
 import orjson
 
 from tokenway.core.errors import DataError
+from tokenway.core.files.locations import Location
 from tokenway.sources.options import FORMATS, TABLES, ReadOptions
 from tokenway.sources.readers.inputs import STANDARD_INPUT, Input
 from tokenway.sources.readers.json_values import find_list_key
@@ -35,15 +36,15 @@ _FIRST_CELL = re.compile(r"^[\w-]{1,30}[;,|](?=[^\s\d])", re.ASCII)
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
 
-def describe(name: str, path: Path, format: str | None, options: ReadOptions, *, was_text: bool) -> Input:
+def describe(name: str, path: Location, format: str | None, options: ReadOptions, *, was_text: bool) -> Input:
     """A file that `was_text` when a store took it is read so again."""
     is_compressed = path.suffix.lower() in COMPRESSIONS
     is_named = format is not None
     format = format or _SUFFIXES.get(PurePath(PurePath(name).stem if is_compressed else name).suffix.lower())
     if name == STANDARD_INPUT and not is_named:
-        format = _format_of_pipe(read_head(str(path), name, options.encoding), options)
+        format = _format_of_pipe(read_head(path, name, options.encoding), options)
     if format in (None, "text") and not (is_named or was_text) and options.is_by_line:
-        lines = _whole_lines(read_head(str(path), name, options.encoding))
+        lines = _whole_lines(read_head(path, name, options.encoding))
         if sum(bool(FASTTEXT_LABEL.search(line)) for line in lines) > 0.8 * len(lines):
             format = "fasttext"
         elif format == "text":
@@ -51,7 +52,7 @@ def describe(name: str, path: Path, format: str | None, options: ReadOptions, *,
     if format is None or (is_compressed and format in TABLES):
         remedy = f"Name it with --format ({', '.join(FORMATS)}), or pick files out with a glob such as 'data/*.jsonl'."
         raise DataError("the name does not show a format that can be read", remedy, name)
-    head = read_head(str(path), name, "utf-8" if format in (*TABLES, "xlsx") else options.encoding)
+    head = read_head(path, name, "utf-8" if format in (*TABLES, "xlsx") else options.encoding)
     if _ARCHIVE_START.match(head) and format not in TABLES:
         raise DataError("this is an archive or a workbook", "Give it as a file named .zip, .tar or .xlsx.", name)
     if format not in TABLES and b"\0" in head[:4]:  # UTF-16, which can pass for UTF-8.
@@ -62,10 +63,10 @@ def describe(name: str, path: Path, format: str | None, options: ReadOptions, *,
     partitions = _partitions(name, options)
     if format == "text" and given_names([FOLDER], options):
         partitions += ((FOLDER, Path(name).absolute().parent.name),)
-    return Input(name, format, path.stat().st_size, str(path.absolute()), list_key, partitions)
+    return Input(name, format, path.stat().st_size, path.absolute(), list_key, partitions)
 
 
-def _json_format(head: bytes, path: Path, name: str, options: ReadOptions) -> tuple[str, str | None]:
+def _json_format(head: bytes, path: Location, name: str, options: ReadOptions) -> tuple[str, str | None]:
     """JSON Lines is often named .json, and an array .jsonl, so the start of the file decides."""
     head = head.removeprefix(codecs.BOM_UTF8).lstrip()
     lines = [line for line in re.split(b"[\r\n]", head, maxsplit=20) if line.strip()]
@@ -73,7 +74,7 @@ def _json_format(head: bytes, path: Path, name: str, options: ReadOptions) -> tu
         return "json" if lines else "jsonl", None
     if _is_object(lines[0]) and (len(lines) > 1 or b"[" not in head):
         return "jsonl", None
-    with open_bytes(str(path), name, options.encoding) as (stream, _):
+    with open_bytes(path, name, options.encoding) as (stream, _):
         if (list_key := find_list_key(as_text(stream), name, options)) is not None:
             return "json", list_key
     # A broken first line is still JSON Lines if a whole object starts a later one.

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
 from tokenway.core.errors import DataError, brief
+from tokenway.core.files.locations import is_url
 
 ALL = "all"
 
@@ -20,12 +21,14 @@ _BETWEEN_WORDS = re.compile(r"[-._ 0-9/]+")
 _SHARD = re.compile(r"(.+)-\d{5}-of-\d{5}.*\..*")
 
 
-def splits_of(names: Sequence[str]) -> list[str | None]:
+def splits_of(names: Sequence[str], is_file: Callable[[str], bool] = os.path.isfile) -> list[str | None]:
     """Only what tells the files apart counts, and not the folders that hold them all."""
-    paths = [os.path.abspath(name) for name in names]  # noqa: PTH100  Links keep their own names.
+    # Links keep their own names, and a URL counts as a path that starts with its scheme.
+    paths = ["/" + name.replace("://", ":/", 1) if is_url(name) else os.path.abspath(name) for name in names]  # noqa: PTH100
     root = Path(os.path.commonpath([path.rpartition("/")[0] or "/" for path in paths]))
     parts = [path.removeprefix(str(root)).lstrip("/").rpartition("/") for path in paths]
-    if (root / "dataset_dict.json").is_file():
+    marker = str(root / "dataset_dict.json")
+    if is_file(marker[1:] if is_url(marker[1:]) else marker):
         return [folder.partition("/")[0] or None for folder, _, _ in parts]
     by_folder = [split_in(folder.replace("split=", "")) for folder, _, _ in parts]
     if len(set(by_folder) - {None}) > 1:
