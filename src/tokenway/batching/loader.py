@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Generator, Iterator
-from typing import TYPE_CHECKING, Generic, Literal, Unpack, cast, overload
+from typing import TYPE_CHECKING, Generic, Literal, NamedTuple, Unpack, cast, overload
 
 import numpy as np
 
 from tokenway.batching.collate.collator import Collator
 from tokenway.batching.collate.options import SETTINGS, BatchOptions, LayoutName
+from tokenway.batching.order.ahead import fetch, is_remote, read_ahead, small_at_first
 from tokenway.batching.order.cursor import Cursor
 from tokenway.batching.order.order import ORDER_OPTIONS, OrderOptions, OrderSettings, Rows, Steps
-from tokenway.batching.prefetch import prefetched, small_at_first
+from tokenway.batching.prefetch import prefetched
 from tokenway.core.errors import DataError, check_int, check_options, import_extra
 from tokenway.core.ragged import Array, Ragged
 from tokenway.rows.batch import ArrayT, Batch
 from tokenway.rows.located import MappedRows
-from tokenway.rows.pieces import sum_by
+from tokenway.rows.pieces import Pieces, sum_by
 from tokenway.rows.reading.dicts import extra_names
 from tokenway.rows.reading.settle import redeclared
 from tokenway.rows.schema import Schema
@@ -33,6 +35,22 @@ if TYPE_CHECKING:
 # Rows are located this far ahead, so that a batch costs little but its gather.
 _ROWS_AHEAD = 1024
 _TOKENS_AHEAD = 1 << 20
+
+
+class _Located(NamedTuple):
+    """Some steps, ready to be gathered.
+
+    Attributes:
+        ends: the position after each.
+        items: each optimizer step's `num_items`.
+        edges: where each of this rank's batches starts among `pieces` and `rows`, and where the last one ends.
+    """
+
+    ends: list[int]
+    items: list[int]
+    edges: list[int]
+    pieces: Pieces
+    rows: Array
 
 
 class LoaderOptions(BatchOptions, OrderOptions, total=False):
@@ -205,22 +223,29 @@ class Loader(Cursor, Generic[ArrayT]):
     def _batches(self, epoch: int, position: int) -> _Batches:
         collator, view, accumulation = self._collator, self.rows, self._accumulation
         planned = self._order.steps(epoch, position, accumulation)
-        for steps in planned if self._has_delivered else small_at_first(planned, accumulation):
-            count = len(steps.ends)
-            optimizer_steps = np.append(steps.rows.offsets[:-1:accumulation], steps.rows.offsets[-1])
-            items = sum_by(collator.count(view, steps.rows.values, epoch), optimizer_steps).tolist()
-            own = self._own_rows(steps)
-            pieces, rows = collator.locate(view, own.values, epoch)
-            edges = own.offsets.tolist()
-            for number, (end, start, stop) in enumerate(zip(steps.ends, edges, edges[1:], strict=False)):
+        locate = functools.partial(self._locate, view, epoch)
+        if is_remote(view):
+            located: Iterator[_Located] = read_ahead(locate, view, self._order, planned, accumulation)
+        else:
+            located = map(locate, planned if self._has_delivered else small_at_first(planned, accumulation))
+        for ends, items, edges, pieces, rows in located:
+            for number, (end, start, stop) in enumerate(zip(ends, edges, edges[1:], strict=False)):
                 num_items = items[number // accumulation]
                 batch = collator.gather(pieces.between(start, stop), rows[start:stop].copy(), num_items)
                 if accumulation > 1:
-                    batch.ends_step = (number + 1) % accumulation == 0 or number + 1 == count
+                    batch.ends_step = (number + 1) % accumulation == 0 or number + 1 == len(ends)
                 if self._pins:
                     yield end, batch.pin_memory()
                 else:
                     yield end, batch.tensors() if collator.gives_tensors else batch
+
+    def _locate(self, view: View, epoch: int, steps: Steps) -> _Located:
+        optimizer_steps = np.append(steps.rows.offsets[: -1 : self._accumulation], steps.rows.offsets[-1])
+        items = sum_by(self._collator.count(view, steps.rows.values, epoch), optimizer_steps).tolist()
+        own = self._own_rows(steps)
+        pieces, rows = self._collator.locate(view, own.values, epoch)
+        fetch(pieces)
+        return _Located(steps.ends, items, own.offsets.tolist(), pieces, rows)
 
     def _own_rows(self, steps: Steps) -> Ragged:
         """This rank's rows in each step, with -1 for filler."""

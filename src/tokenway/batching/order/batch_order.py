@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import sys
 from collections.abc import Generator, Iterator, Sequence, Sized
@@ -10,8 +11,9 @@ from typing import Any, Unpack
 import numpy as np
 import xxhash
 
+from tokenway.batching.order.ahead import fetch, is_remote, read_ahead
 from tokenway.batching.order.cursor import Cursor
-from tokenway.batching.order.order import ORDER_OPTIONS, OrderOptions, OrderSettings, Rows
+from tokenway.batching.order.order import ORDER_OPTIONS, OrderOptions, OrderSettings, Rows, Steps
 from tokenway.core.errors import DataError, brief, check_int, check_options
 from tokenway.core.ragged import Array
 from tokenway.core.shuffle import shuffled
@@ -157,8 +159,17 @@ class BatchOrder(Cursor):
     def _batches(self, epoch: int, position: int) -> Generator[tuple[int, list[int]], None, None]:
         # The dataset must read these numbers as rows of the view that the order made of it.
         arrangement = None if self._view is self._dataset else self._arrangement
-        for steps in self._order.steps(epoch, position):
+        view, planned = self._view, self._order.steps(epoch, position)
+        if view is not None and is_remote(view):
+            planned = read_ahead(functools.partial(_cached, view, epoch), view, self._order, planned)
+        for steps in planned:
             batches = steps.own.tolist()
             if self._changes_by_epoch or arrangement:
                 batches = [[RowInEpoch.of(row, epoch, arrangement) for row in batch] for batch in batches]
             yield from zip(steps.ends, batches, strict=True)
+
+
+def _cached(view: View, epoch: int, steps: Steps) -> Steps:
+    """The steps, once this rank's rows are in the node's cache, where a `DataLoader`'s workers find them."""
+    fetch(view.pieces(steps.own.values, epoch))
+    return steps

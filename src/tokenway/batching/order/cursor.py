@@ -10,6 +10,7 @@ import json
 from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
+from tokenway.batching.order.ahead import check_cache
 from tokenway.batching.order.order import Order, OrderSettings, Rows
 from tokenway.batching.order.remix import Progress, progress_alone, progress_of_mix, take_over
 from tokenway.core.errors import DataError, check_int
@@ -70,6 +71,8 @@ class Cursor(abc.ABC):
         self._view = None if self._given is None else self._given.arranged(self._arrangement)
         self._order = Order(self._describe(self._view), self._settings)
         self._steps_in: dict[int, int] = {}
+        if self._view is not None:
+            check_cache(self._view, self._order)
 
     def __len__(self) -> int:
         """The batches in a whole epoch. With `max_tokens` that is the current epoch, and it is planned to find out."""

@@ -24,11 +24,16 @@ _RUN_TOKENS, _RUN_ROWS = 1 << 23, 32 * NEIGHBOURS
 _MOST_RUNS = 256  # In a stripe, since a large store is fetched in larger pieces.
 
 
+def count_stripes(size: int, tokens: int, block: int) -> int:
+    """The places at which `size` rows, which hold `tokens`, are read side by side."""
+    windows = min(block, size) // max(_WINDOW_TOKENS // max(tokens // size, 1), _WINDOW_ROWS)
+    return 1 << min(max(windows, LEAST_STRIPES).bit_length() - 1, _STRIPE_BITS)
+
+
 def shuffled_in_blocks(positions: Array, size: int, tokens: int, block: int, seed: int, epoch: int | Array) -> Array:
     """The rows at `positions` of a permutation of `size` rows, which hold `tokens`, that uses `block` at a time."""
     row_tokens = max(tokens // size, 1)
-    windows = min(block, size) // max(_WINDOW_TOKENS // row_tokens, _WINDOW_ROWS)
-    count = 1 << min(max(windows, LEAST_STRIPES).bit_length() - 1, _STRIPE_BITS)
+    count = count_stripes(size, tokens, block)
     stripe_of_turn = stripe_keys(np.arange(count)) * count >> _STRIPE_BITS  # Its own inverse.
     all_sizes = size // count + (stripe_of_turn < size % count)
     places, turns = np.divmod(positions, count)

@@ -1,0 +1,139 @@
+"""Reading the rows of coming steps before they are used, and refusing an order that a cache can't keep up with."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from tokenway.batching.order.order import Order, Steps
+from tokenway.core.errors import DataError
+from tokenway.rows.located import Remote
+from tokenway.rows.pieces import Pieces
+from tokenway.views.plans.blocks import count_stripes
+from tokenway.views.view import View
+
+T = TypeVar("T")
+
+_PARTS_AHEAD = 8  # Each is read by a thread of its own.
+_PART_BYTES = 4 << 20
+_NODE_RANKS = 8  # At most so many are taken to share a cache.
+_CACHE_FOR_AHEAD = 8  # What is read ahead takes at most an eighth of the cache.
+_USABLE = 0.9  # Of a cache. The rest is for indexes.
+
+
+class _Demand(NamedTuple):
+    """What a view asks of the cache that its remote stores share. `row_bytes` is a mean over all its rows."""
+
+    cache_bytes: int
+    size: int
+    row_bytes: float
+    chunk_bytes: int
+
+
+def _demands(view: View) -> list[_Demand]:
+    remotes: dict[str, list[Remote]] = collections.defaultdict(list)
+    tokens = 0
+    for store in dict.fromkeys(view.stores or ()):
+        if remote := getattr(store, "remote", None):
+            remotes[remote.cache].append(remote)
+            tokens += remote.tokens
+    demands = []
+    for shared in remotes.values():
+        size = sum(remote.size for remote in shared)
+        row_bytes = size / max(tokens, 1) * view.tokens / len(view)
+        chunk_bytes = max(remote.chunk_bytes for remote in shared)
+        demands.append(_Demand(shared[0].cache_bytes, size, max(row_bytes, 1), chunk_bytes))
+    return demands
+
+
+def check_cache(view: View, order: Order) -> None:
+    """Refuse an order under which the same data would be downloaded again and again."""
+    is_shuffled = order.shuffle_seed is not None or (order.megatron and order.megatron.is_cyclic)
+    if not (is_shuffled or view.form.has_packs or view.form.changes_by_epoch):
+        return
+    for demand in _demands(view):
+        room, size = _USABLE * demand.cache_bytes, min(demand.size, int(len(view) * demand.row_bytes))
+        if size <= room:
+            continue
+        block = max(int(demand.cache_bytes / 4 / demand.row_bytes), 1)
+        if not order.block:
+            cause = (
+                f"a full shuffle of {size:,} bytes would download them again and again, "
+                f"since the cache holds {demand.cache_bytes:,}"
+            )
+            raise DataError(cause, f"Give shuffle_block, such as {block}, or raise cache_bytes.")
+        stripes = count_stripes(len(view), view.tokens, order.block)
+        # At best each rank has a node of its own, and so only its share of the stripes.
+        nodes = min(order.world_size, stripes)
+        in_block, in_chunks = order.block * demand.row_bytes / nodes, stripes * demand.chunk_bytes / nodes
+        if in_block + in_chunks > room:
+            cause = (
+                f"shuffle_block={order.block} keeps {in_block + in_chunks:,.0f} bytes in use, "
+                f"and the cache holds {demand.cache_bytes:,}"
+            )
+            if in_chunks > in_block + room / 4:
+                remedy = "Raise cache_bytes. Or, if an earlier release wrote the store, convert it --to tokenway."
+                raise DataError(f"{cause}: the store is fetched {demand.chunk_bytes:,} bytes at a time", remedy)
+            raise DataError(cause, f"Give a smaller shuffle_block, such as {block}, or raise cache_bytes.")
+
+
+def is_remote(view: View) -> bool:
+    return any(getattr(store, "remote", None) for store in view.stores or ())
+
+
+def small_at_first(planned: Iterator[Steps], first: int) -> Iterator[Steps]:
+    """The same steps, with the `first` few on their own, so that their batches wait for no other's data."""
+    for steps in itertools.islice(planned, 1):
+        yield from _cut(steps, [first])
+    yield from planned
+
+
+def read_ahead(
+    read: Callable[[Steps], T], view: View, order: Order, planned: Iterator[Steps], multiple: int = 1
+) -> Generator[T, None, None]:
+    """What `read` gives for the steps of a remote view, a `multiple` at a time. Threads work on the next ones.
+
+    An error is raised in its turn. Closing this drops the work that has not begun.
+    """
+    ranks = min(order.world_size, _NODE_RANKS)
+    rows = min(
+        min(demand.cache_bytes / (_CACHE_FOR_AHEAD * _PARTS_AHEAD * ranks), _PART_BYTES) / demand.row_bytes
+        for demand in _demands(view)
+    )
+    parts = (part for steps in small_at_first(planned, multiple) for part in _in_parts(steps, rows, multiple))
+    first = next(parts)
+    depth = min(max(int(_PARTS_AHEAD * rows / max(len(first.own.values), 1)), 1), _PARTS_AHEAD)
+    done = read(first)  # Alone, so that it comes soon.
+    pool = ThreadPoolExecutor(_PARTS_AHEAD, "tokenway-read-ahead")
+    try:
+        ahead = collections.deque(pool.submit(read, part) for part in itertools.islice(parts, depth))
+        yield done
+        while ahead:
+            done = ahead.popleft().result()
+            ahead.extend(pool.submit(read, part) for part in itertools.islice(parts, 1))
+            yield done
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def fetch(pieces: Pieces) -> None:
+    """Read now whatever would be read on first use."""
+    for spans in pieces.fields.values():
+        spans.addresses  # noqa: B018
+
+
+def _in_parts(steps: Steps, rows: float, multiple: int) -> Iterator[Steps]:
+    """Each with about `rows` of this rank's."""
+    count = len(steps.ends)
+    each = max(int(count * rows / max(len(steps.own.values), 1)) // multiple, 1) * multiple
+    return _cut(steps, list(range(each, count, each)))
+
+
+def _cut(steps: Steps, before: list[int]) -> Iterator[Steps]:
+    for part in filter(len, np.split(np.arange(len(steps.ends)), before)):
+        yield Steps(steps.rows.take(part), steps.own.take(part), steps.ends[part[0] : part[-1] + 1])
