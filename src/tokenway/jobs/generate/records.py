@@ -16,6 +16,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple, TypedDict, Unpack, get_args
 
 from tokenway.core.errors import DataError, brief, check_choice, check_mapping
+from tokenway.core.files.locations import Locator, locate
+from tokenway.core.files.scratch import Scratch
 from tokenway.core.ragged import Array
 from tokenway.jobs.generate.grammars import GRAMMAR_OPTIONS, grammar_of
 from tokenway.jobs.generate.prompts import check_not_rendered, check_one_form, check_same_vocabulary, ids_of
@@ -98,10 +100,10 @@ class Records:
             align={},
             takes_ids=False,  # Which would leave a table's rows in Arrow's form.
         )
-        self._scratch, self.store = scratch, _as_store(inputs)
-        finder = Finder(self.options, scratch.parent, scratch, {})
+        self._scratch, self.store = Scratch(scratch), _as_store(inputs)
+        finder = Finder(self.options, scratch.parent, self._scratch, {}, Locator())
         self._given = find_given(inputs, self.options, finder) if self.store is None else Given([])
-        if any(source.path == str(out) for source in self._given.sources):
+        if any(source.path == out for source in self._given.sources):
             raise DataError("the output is among the inputs", "Choose another out.", str(out))
         self.left_out = [*self._given.left_out, *(source.name for source in self._given.other_splits)]
 
@@ -131,7 +133,7 @@ def _as_store(inputs: Inputs) -> Iterable[object] | None:
     if isinstance(inputs, Store) or hasattr(inputs, "pieces"):
         return inputs
     paths = inputs if isinstance(inputs, list) and len(inputs) == 1 else [inputs]
-    if isinstance(paths[0], str | Path) and Path(paths[0], MANIFEST).is_file():
+    if isinstance(paths[0], str | Path) and (locate("inputs", paths[0]) / MANIFEST).is_file():
         return Store.open(paths[0])
     return None
 
