@@ -78,9 +78,21 @@ def test_params_know_the_configs_stop_tokens_and_keep_the_callers_processors(run
     assert new_tokens(wants_seven.replace(stop_token_ids=[8]), logits_processor=banned) == [8]
 
 
-def test_beam_search_is_refused(run):
-    with pytest.raises(tw.DataError, match="beam search"):
-        run(num_beams=2, custom_generate=tw.custom_generate)
+def test_params_replace_every_control_of_the_config(run):
+    options = {"params": GREEDY, "custom_generate": tw.custom_generate}
+    plain = run(**options)
+    controls = {"suppress_tokens": plain[:, -1].tolist(), "sequence_bias": [[[7], 99.0]], "forced_eos_token_id": 8}
+    assert run(**options, **controls).tolist() == plain.tolist()
+    assert set(run(**options, prefix_allowed_tokens_fn=lambda *_: [9])[0, 5:].tolist()) == {9}
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [({"num_beams": 2}, "beam search"), ({"penalty_alpha": 0.6}, "contrastive"), ({"dola_layers": "low"}, "dola")],
+)
+def test_other_ways_to_decode_are_refused(run, settings, message):
+    with pytest.raises(tw.DataError, match=message):
+        run(**settings, custom_generate=tw.custom_generate)
 
 
 def test_our_processors_as_logits_processors(run):

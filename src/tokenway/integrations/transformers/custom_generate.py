@@ -7,7 +7,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from tokenway.core.errors import DataError
-from tokenway.integrations.transformers.generation_config import absorb, stop_ids, with_stop_ids, without_our_controls
+from tokenway.integrations.transformers.generation_config import (
+    absorb,
+    stop_ids,
+    with_stop_ids,
+    without_config_controls,
+)
 from tokenway.integrations.transformers.private import WithheldArguments, withheld_arguments
 from tokenway.sampling.arrays import Seed
 from tokenway.sampling.params import RowParams, SamplingParams, per_row
@@ -35,7 +40,7 @@ def custom_generate(
 
     Args:
         seed: as in `sample`; by default drawn from torch's generator, so `set_seed` repeats a run.
-        params: controls to use in place of the config's temperature, cuts, penalties and bans.
+        params: controls to use in place of all that the config says of how tokens are chosen.
     """
     import torch  # Here, so that the name can be listed without the extra.
     from transformers import generation
@@ -49,8 +54,7 @@ def custom_generate(
     keeps_scores = config.return_dict_in_generate and config.output_scores
     if params is not None:
         params = with_stop_ids(per_row(params, len(input_ids)), stop_ids(config))
-        kept = [*without_our_controls(logits_processor), *(caller.logits_processor or ())]
-        processors = [processor for processor in logits_processor if any(processor is one for one in kept)]
+        processors = without_config_controls(logits_processor, caller.logits_processor or ())
     elif keeps_scores:  # The scores to return are those that transformers' own processors leave.
         processors, params = list(logits_processor), SamplingParams(temperature=float(bool(config.do_sample)))
     else:
@@ -83,9 +87,11 @@ def _refuse_unsupported(model: PreTrainedModel, config: GenerationConfig, caller
     from transformers import integrations
 
     is_sharded = integrations.is_deepspeed_zero3_enabled() or integrations.is_fsdp_managed_module(model)
+    mode = config.get_generation_mode().value
     unsupported = {
         "beam search": config.num_beams > 1,
         "an assistant model": caller.assistant_model is not None,
+        f"the config's {mode.replace('_', ' ')}": mode not in ("greedy_search", "sample"),
         "attentions or hidden states": config.output_attentions or config.output_hidden_states,
         "ranks that must step together (synced_gpus)": is_sharded or caller.synced_gpus,
     }

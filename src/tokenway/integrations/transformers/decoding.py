@@ -10,6 +10,7 @@ import torch
 
 from tokenway.core.ragged import Array
 from tokenway.integrations.transformers import private
+from tokenway.integrations.transformers.growing import grow_in_place
 from tokenway.integrations.transformers.models import refuse_logits
 from tokenway.sampling.arrays import Seed
 from tokenway.sampling.params import RowParams
@@ -53,9 +54,12 @@ class Decoding:
         self._pad_id = private.pad_id_of(config)
         self.sampler = Sampler(params, unpadded(model, input_ids, inputs), seed)
         cache = self._cache
+        is_cache_seen = config.return_dict_in_generate or private.is_callers_cache(cache)
+        if not is_cache_seen:
+            grow_in_place(cache)
         # Other people's processors may hold a state for each row, and a cache that the caller sees must stay whole.
         self._can_select = (
-            not (processors or config.return_dict_in_generate or private.is_callers_cache(cache))
+            not (processors or is_cache_seen)
             and hasattr(cache, "reorder_cache")
             and not cache.is_compileable
             and all(name in _KNOWN for name, value in inputs.items() if value is not None)

@@ -140,12 +140,10 @@ def without_cuts(params: SamplingParams) -> SamplingParams:
     return params.replace(**{name: getattr(SamplingParams, name) for name in _ONLY_FOR_DRAWING})
 
 
-def without_our_controls(processors: Sequence[LogitsProcessor]) -> list[LogitsProcessor]:
-    """Those that `SamplingParams` has no control for, such as a forced first token.
-
-    They run before our controls, so the normalization that would come last, and changes no draw, is left out.
-    """
-    return [one for one in processors if type(one).__name__ not in (*_PLACES, "LogitNormalization")]
+def without_config_controls(processors: Sequence[LogitsProcessor], callers: Sequence[object]) -> list[LogitsProcessor]:
+    """The caller's own, and the forced first token, which is part of the model's format."""
+    names = ("ForcedBOSTokenLogitsProcessor", "PrefixConstrainedLogitsProcessor")
+    return [one for one in processors if type(one).__name__ in names or any(one is own for own in callers)]
 
 
 def absorb(

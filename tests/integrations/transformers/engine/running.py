@@ -13,7 +13,7 @@ from tokenway.integrations.transformers.engine.request import Request
 
 def fresh_model(kind="llama", attention="sdpa", **changes):
     model = tiny_model(tiny_config(kind, **changes), attention=attention)
-    model.generation_config.update(eos_token_id=None, forced_eos_token_id=None)
+    model.generation_config.update(eos_token_id=None, forced_eos_token_id=None, use_cache=True)
     return model
 
 

@@ -16,7 +16,8 @@ from tests.integrations.transformers.engine.running import (
     tokens,
 )
 from tests.language_models import GREEDY
-from tokenway.integrations.transformers.engine import cache, held
+from tokenway.integrations.transformers import growing
+from tokenway.integrations.transformers.engine import cache
 from tokenway.integrations.transformers.engine.engine import Engine
 from tokenway.integrations.transformers.engine.forward import Forward
 from tokenway.integrations.transformers.engine.probe import can_hold_rows, can_pad
@@ -31,7 +32,7 @@ SAMPLING = tw.SamplingParams(top_p=0.9, repetition_penalty=1.2, stop_token_ids=r
     ("kind", "attention", "way"),
     [
         ("llama", "sdpa", "held"),
-        ("gemma3_text", "eager", "held"),  # Sliding windows beside full layers.
+        ("gemma4_text", "eager", "held"),  # Sliding windows beside full layers, with heads of another size.
         ("gpt2", "sdpa", "held"),  # Learned positions.
         ("mpt", "eager", "held"),  # ALiBi, by columns.
         ("mixtral", "sdpa", "held"),
@@ -41,7 +42,7 @@ SAMPLING = tw.SamplingParams(top_p=0.9, repetition_penalty=1.2, stop_token_ids=r
     ],
 )
 def test_each_prompt_gets_what_it_gets_alone_in_transformers(kind, attention, way, monkeypatch):
-    monkeypatch.setattr(held, "_LEAST_SLACK", 3)
+    monkeypatch.setattr(growing, "_LEAST_SLACK", 3)
     model = model_of(kind, attention)
     assert tokens(model, PROMPTS, COUNTS, max_batch_tokens=130) == in_transformers(model, PROMPTS, COUNTS)
     assert (can_hold_rows(Forward(model)), can_pad(Forward(model))) == (way == "held", way != "alone")

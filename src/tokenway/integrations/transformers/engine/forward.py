@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import Literal
 
 import torch
-from transformers import Cache, PreTrainedModel
+from transformers import Cache, PreTrainedConfig, PreTrainedModel
 
 from tokenway.batching.collate.collate import collate
 from tokenway.core.errors import DataError
@@ -60,11 +60,10 @@ class Forward:
             memory = torch.accelerator
             unused = memory.memory_reserved(self.device) - memory.memory_allocated(self.device)
             free = (memory.get_memory_info(self.device)[0] + unused) // 2
-        width = self.model.get_input_embeddings().weight.shape[1]
-        if heads := getattr(config, "num_key_value_heads", None):
-            width = heads * (getattr(config, "head_dim", None) or width // config.num_attention_heads)
-        layers = getattr(config, "num_hidden_layers", None) or 1
-        return max(int(free // (2 * layers * width * self.model.dtype.itemsize)), 1)
+        depth = getattr(config, "num_hidden_layers", None) or 1
+        layers = config.per_layer_config if config.is_heterogeneous else [config] * depth
+        token_bytes = 2 * sum(map(self._key_size, layers)) * self.model.dtype.itemsize
+        return max(int(free // token_bytes), 1)
 
     def after(self, cache: Cache, ids: Sequence[Sequence[int]], lengths: Sequence[int], kept: int) -> torch.Tensor:
         """Read `[rows, n]` ids, which end rows of these lengths. Gives the outputs of the last `kept` columns."""
@@ -96,13 +95,22 @@ class Forward:
         values: torch.Tensor = outputs.last_hidden_state if self._is_hidden else outputs.logits
         return values
 
+    def _key_size(self, layer: PreTrainedConfig) -> int:
+        width: int = self.model.get_input_embeddings().weight.shape[1]
+        heads = getattr(layer, "num_key_value_heads", None)
+        return heads * (getattr(layer, "head_dim", None) or width // layer.num_attention_heads) if heads else width
+
     def _reach(self) -> int:
-        """LongRoPE chooses its frequencies by a batch's longest row, and temperature tuning counts columns."""
+        """These show only in long rows, so no trial finds them: LongRoPE chooses its frequencies by a batch's longest
+        row, and temperature tuning and attention to chosen blocks count columns.
+        """
         rope = getattr(self.config, "rope_parameters", None) or {}
         kinds = [kind for kind in (rope, *rope.values()) if isinstance(kind, dict)]
         limits = [kind["original_max_position_embeddings"] for kind in kinds if kind.get("rope_type") == "longrope"]
         if getattr(self.config, "attn_temperature_tuning", False):
             limits.append(self.config.floor_scale - 1)
+        if block := getattr(self.config, "index_block_size", None):
+            limits.append(block * self.config.index_topk_blocks)
         return int(min([self.positions, *limits]))
 
 

@@ -12,8 +12,7 @@ from tokenway.core.ragged import Array
 from tokenway.integrations.transformers.engine.cache import RowCache, Runs
 from tokenway.integrations.transformers.engine.forward import Forward
 from tokenway.integrations.transformers.engine.plan import passes, shared_starts
-
-_LEAST_SLACK = 64  # Free columns after a resize, which copies the whole cache.
+from tokenway.integrations.transformers.growing import columns_with_slack
 
 
 class HeldRows:
@@ -102,7 +101,7 @@ class HeldRows:
             return
         held = int(self._lengths().max(initial=0))
         end = max(held, longest_new)
-        columns = end + more_columns + max(end // 8, _LEAST_SLACK)
+        columns = columns_with_slack(end + more_columns)
         if (end + more_columns) * rows <= self._budget:
             columns = min(columns, self._budget // rows)
         spare_rows = rows // 4 if self.tokens else 0
