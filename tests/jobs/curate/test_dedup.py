@@ -5,7 +5,8 @@ import pytest
 
 import tokenway as tw
 from tests.made_up import Foreign, counting, made_up, numbered, schema_for
-from tests.stores import write_store
+from tests.stores import schema_of, write_shards, write_store
+from tokenway.core.ragged import Ragged
 from tokenway.jobs.curate import dedup, scanning
 from tokenway.rows.kinds import KINDS
 
@@ -40,13 +41,13 @@ def test_ids_are_compared_across_dtypes(monkeypatch):
     assert tw.dedup(joined).left_out.tolist() == list(range(9, 18))
 
 
-def test_reading_is_bounded(monkeypatch):
+def test_reading_is_bounded_and_goes_forward_twice(monkeypatch):
     monkeypatch.setattr(scanning, "TOKENS_AT_ONCE", 1000)
     store, asked = Foreign(counting([100] * 50) * 4, "uint16"), []
     locate = store.locate
     store.locate = lambda rows: asked.append(rows) or locate(rows)
     assert len(tw.dedup(store)) == 50
-    assert all(len(rows) <= 11 and (np.diff(rows) > 0).all() for rows in asked)
+    assert max(map(len, asked)) < 12 and np.concatenate(asked).tolist() == list(range(200)) * 2
 
 
 def test_a_state_belongs_to_the_rows_that_were_kept():
@@ -62,3 +63,13 @@ def test_packs_and_mixes_are_refused_and_no_rows_are_not():
         with pytest.raises(tw.DataError, match=f"dedup can't take {word}"):
             tw.dedup(view)
     assert len(tw.dedup(tw.subset(numbered(3), []))) == 0
+
+
+def test_a_store_in_a_bucket_is_curated_through_a_cache_that_it_does_not_fit(s3, tmp_path):
+    random = np.random.default_rng(0)
+    ids = random.integers(60_000, size=(1500, 1000), dtype=np.uint16)[random.integers(1500, size=2000)]
+    shards = ({"input_ids": Ragged.from_rows(list(part), np.uint16)} for part in np.split(ids, [400, 900, 1550]))
+    local = write_shards(tmp_path / "store", shards, schema_of("text"))
+    remote = tw.Store.open(s3.upload(tmp_path / "store", "store"), cache=tmp_path / "cache", cache_bytes=2 << 20)
+    found = [tw.decontaminate(tw.dedup(store), tw.subset(store, [5, 900])) for store in (local, remote)]
+    assert found[0].fingerprint == found[1].fingerprint and len(found[1]) == len(np.unique(ids, axis=0)) - 2

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import tempfile
 from collections.abc import Collection
 
 import numpy as np
@@ -15,6 +16,8 @@ from tokenway.rows.reading.settle import Alignments
 from tokenway.views.inputs import RowsLike, as_view
 from tokenway.views.subset import Masked, masked
 from tokenway.views.view import View
+
+_COPIED = np.dtype(np.int32)
 
 
 @strict_options
@@ -36,40 +39,57 @@ def dedup(
         hashes[run] = hashes_of(_ids(source, np.arange(run.start, run.stop)))
     is_kept, unsettled = np.ones(len(source), np.bool_), np.arange(len(source))
     while len(unsettled):  # Only rows whose hash collided go round again, since they may still repeat one another.
-        later, firsts = _candidates(unsettled, hashes[unsettled])
+        firsts = _firsts(unsettled, hashes[unsettled])
+        later, firsts = unsettled[unsettled != firsts], firsts[unsettled != firsts]
         is_repeat = _confirmed(source, tokens, later, firsts)
         is_kept[later[is_repeat]] = False
-        unsettled = np.sort(later[~is_repeat])
+        unsettled = later[~is_repeat]
     return masked(source, is_kept)
 
 
-def _ids(source: View, rows: Array) -> list[Spans]:
+def _id_fields(source: View) -> list[str]:
     """With the lengths that divide choices or negatives."""
-    fields, sequences = source.pieces(rows).fields, source.schema.rules.sequences
-    return [fields[name] for sequence in sequences for name in (sequence.ids, sequence.lengths) if name]
+    return [name for sequence in source.schema.rules.sequences for name in (sequence.ids, sequence.lengths) if name]
 
 
-def _candidates(rows: Array, hashes: Array) -> tuple[Array, Array]:
-    """Those of `rows` whose hash an earlier one has, and the first with that hash, by which both are sorted."""
+def _ids(source: View, rows: Array) -> list[Spans]:
+    fields = source.pieces(rows).fields
+    return [fields[name] for name in _id_fields(source)]
+
+
+def _firsts(rows: Array, hashes: Array) -> Array:
+    """For each of `rows`, the first of them that has its hash."""
     order = np.argsort(hashes)
-    rows, hashes = rows[order], hashes[order]
+    hashes, firsts = hashes[order], np.empty_like(rows)
     starts = np.flatnonzero(np.append(True, hashes[1:] != hashes[:-1]))
-    firsts = np.minimum.reduceat(rows, starts).repeat(np.diff(starts, append=len(rows)))
-    later, firsts = rows[rows != firsts], firsts[rows != firsts]
-    order = np.argsort(firsts)
-    return later[order], firsts[order]
+    firsts[order] = np.minimum.reduceat(rows[order], starts).repeat(np.diff(starts, append=len(rows)))
+    return firsts
 
 
 def _confirmed(source: View, tokens: Array, later: Array, firsts: Array) -> Array:
-    """Whether each later row equals its first. A run of firsts is copied, so that all reading goes forward."""
-    is_repeat, distinct = np.empty(len(later), np.bool_), np.unique(firsts)
-    for run in runs(tokens[distinct]):
-        held = distinct[run]
-        originals = [Spans.of(spans.read()) for spans in _ids(source, held)]
-        start, stop = np.searchsorted(firsts, [held[0], held[-1] + 1])
-        pairs = start + np.argsort(later[start:stop])
-        for part in runs(tokens[later[pairs]]):
-            chosen = pairs[part]
-            places = np.searchsorted(held, firsts[chosen])
-            is_repeat[chosen] = are_equal(_ids(source, later[chosen]), [spans[places] for spans in originals])
+    """Whether each of the ascending `later` rows equals its first.
+
+    The firsts are copied to a temporary file as they come. So the source is read once, forward, which a bucket needs.
+    """
+    originals = np.unique(firsts)
+    rows, is_repeat = np.sort(np.append(originals, later)), np.empty(len(later), np.bool_)
+    starts, lengths = np.zeros((2, len(_id_fields(source)), len(originals)), np.int64)  # In the file, for each field.
+    with tempfile.TemporaryFile() as file:
+        file.write(bytes(_COPIED.itemsize))  # An empty file can't be mapped.
+        for run in runs(tokens[rows]):
+            chosen, ends = rows[run], [rows[run.start], rows[run.stop - 1] + 1]
+            new, pairs = slice(*np.searchsorted(originals, ends)), slice(*np.searchsorted(later, ends))
+            fields = _ids(source, chosen)
+            for number, spans in enumerate(fields):
+                copy = spans[np.searchsorted(chosen, originals[new])].read()
+                starts[number, new], lengths[number, new] = (
+                    file.tell() + copy.offsets[:-1] * _COPIED.itemsize,
+                    copy.lengths,
+                )
+                file.write(copy.values.astype(_COPIED).data)
+            file.flush()
+            mapped, places = np.memmap(file, mode="r"), np.searchsorted(originals, firsts[pairs])
+            sides = zip(starts[:, places], lengths[:, places], strict=True)
+            copies = [Spans(mapped.ctypes.data + start, length.copy(), _COPIED, mapped) for start, length in sides]
+            is_repeat[pairs] = are_equal([spans[np.searchsorted(chosen, later[pairs])] for spans in fields], copies)
     return is_repeat
