@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import traceback
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 
 import numpy as np
 
@@ -47,7 +46,7 @@ def _results(option: str, function: RecordFunction, records: Records) -> Iterato
             raise
         except Exception as error:
             frame = traceback.extract_tb(error.__traceback__)[-1]
-            cause = f"{option} raised {type(error).__name__}: {error} (at {Path(frame.filename).name}:{frame.lineno})"
+            cause = f"{option} raised {type(error).__name__}: {error} (in {frame.name}, line {frame.lineno})"
             result = _bad(record, cause, "Correct the function or the record, or give on_error='skip'.")
         if option == "map" and not isinstance(result, Mapping | Bad):
             result = _bad(record, f"map gave {brief(result)}", "Return the new record, a dict. To filter, use where.")

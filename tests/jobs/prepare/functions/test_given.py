@@ -65,7 +65,9 @@ def test_workers_give_the_same_store_and_the_true_line(gpt2, tmp_path):
     one, two = (tw.prepare(path, tmp_path / str(n), gpt2, workers=n, **options) for n in (1, 2))
     assert one.fingerprint == two.fingerprint and len(two.manifest.shards) > 1
     assert (len(two), two.manifest.recognised["filtered"]) == (14, 686)
-    with pytest.raises(tw.DataError, match=r"a.jsonl:651: where raised ZeroDivisionError: .* \(at test_given.py:\d+\)"):
+    with pytest.raises(
+        tw.DataError, match=r"a.jsonl:651: where raised ZeroDivisionError: .* \(in <lambda>, line \d+\)"
+    ):
         tw.prepare(path, tmp_path / "bad", gpt2, workers=2, where=lambda r: 1 / (r["rank"] - 650), map=shout)
 
 
@@ -120,12 +122,24 @@ def test_mistakes(options, message, gpt2, tmp_path):
 
 
 def test_a_file_and_its_neighbours_reach_a_process_that_has_neither(tmp_path, command, gpt2):
-    (tmp_path / "rank_limits.py").write_text("def is_high(rank):\n    return rank > 7\n")
+    (tmp_path / "rank_limits.py").write_text(
+        "import functools\n@functools.cache\ndef is_high(rank):\n    return rank > 7\n"
+    )
     (tmp_path / "f.py").write_text("import rank_limits\nkeep = lambda record: rank_limits.is_high(record['rank'])\n")
     sent = pickle.dumps(GivenFunction("where", f"{tmp_path}/f.py:keep"))
     script = "import pickle, sys; keep = pickle.load(sys.stdin.buffer); print(keep({'rank': 7}), keep({'rank': 8}))"
     assert subprocess.check_output([sys.executable, "-c", script], input=sent) == b"False True\n"
-    flags = ["--out", tmp_path / "store", "--tokenizer", gpt2.name, "--field", "text=body", "--where"]
+    flags = [
+        "--out",
+        tmp_path / "store",
+        "--tokenizer",
+        gpt2.name,
+        "--field",
+        "text=body",
+        "--ignore",
+        "rank",
+        "--where",
+    ]
     assert "Filtered out 8 records" in command("prepare", write(tmp_path / "a.jsonl"), *flags, f"{tmp_path}/f.py:keep")
     with pytest.raises(tw.DataError, match="Did you mean 'keep'"):
         GivenFunction("where", f"{tmp_path}/f.py:keeps")

@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 import copy
+import functools
+import io
 import pickle
 import sys
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
+from typing import Any
+
+import cloudpickle
 
 from tokenway.core.errors import DataError, brief, check_path, suggest
 from tokenway.jobs.prepare.functions.fingerprint import Fingerprint
@@ -15,6 +20,7 @@ from tokenway.sources.options import RecordFunction
 from tokenway.sources.readers.rewriting import UnsteadyError
 
 _CHECKED_CALLS = 32
+_CACHED = type(functools.cache(len))
 
 
 class GivenFunction:
@@ -50,21 +56,31 @@ class GivenFunction:
         return result if isinstance(result, dict) else None  # Others may show their address.
 
     def __reduce__(self) -> tuple[Callable[[bytes], object], tuple[bytes]]:
-        import cloudpickle
-
-        added = [
-            module for module in self._modules if module.__name__ not in cloudpickle.list_registry_pickle_by_value()
-        ]
+        added = [one for one in self._modules if one.__name__ not in cloudpickle.list_registry_pickle_by_value()]
         for module in added:
             cloudpickle.register_pickle_by_value(module)
         try:
-            return pickle.loads, (cloudpickle.dumps(self._function),)
+            _Pickler(contents := io.BytesIO()).dump(self._function)
         except (pickle.PicklingError, TypeError) as error:
             remedy = "Make that object inside a helper with functools.cache, so that each worker makes its own."
             raise DataError(f"{self._option} can't be sent to the workers: {error}", remedy) from None
         finally:
             for module in added:
                 cloudpickle.unregister_pickle_by_value(module)
+        return pickle.loads, (contents.getvalue(),)
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: Any) -> object:
+        """A function under `functools.cache` pickles as its name, which a worker knows only if it is a library's."""
+        by_value = {"__main__", *cloudpickle.list_registry_pickle_by_value()}
+        if type(value) is _CACHED and value.__module__ in by_value:
+            return _cached, (value.__wrapped__, value.cache_parameters())
+        return super().reducer_override(value)
+
+
+def _cached(function: Callable[..., object], parameters: dict[str, Any]) -> Callable[..., object]:
+    return functools.lru_cache(**parameters)(function)
 
 
 def _load(option: str, reference: str) -> RecordFunction:
