@@ -18,6 +18,7 @@ NAMES = (
     "cold",
     "collate",
     "pack",
+    "curate",
     "finetune",
     "formats",
     "sample",
