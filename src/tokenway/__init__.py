@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from tokenway.integrations.isolation import check_isolation as check_isolation
     from tokenway.integrations.trainers.mixin import TrainerMixin as TrainerMixin
     from tokenway.integrations.transformers.custom_generate import custom_generate as custom_generate
+    from tokenway.jobs.build.build import build as build
     from tokenway.jobs.convert.convert import convert as convert
     from tokenway.jobs.curate.decontaminate import decontaminate as decontaminate
     from tokenway.jobs.curate.dedup import dedup as dedup
@@ -67,6 +68,7 @@ _MODULES = {
     "Tokenizer": "text.tokenizer.tokenizer",
     "TrainerMixin": "integrations.trainers.mixin",
     "VocabShard": "sampling.backends.sharded.shard",
+    "build": "jobs.build.build",
     "check_isolation": "integrations.isolation",
     "collate": "batching.collate.collate",
     "concat": "views.concat",

@@ -192,6 +192,18 @@ def scoring(model: torch.nn.Module, store: tw.Store, array: Array, tensor: torch
     tw.perplexity(model, store, window=512)  # type: ignore[call-arg]
 
 
+def curating(store: tw.Store) -> None:
+    assert_type(tw.concat([store, ROWS], any_template=True).offsets, Array)
+    tw.concat(store)  # type: ignore[arg-type]
+    tw.subset(store, [True, False])
+    assert_type(tw.dedup(store).left_out, Array)
+    tw.dedup(store, n=13)  # type: ignore[call-arg]
+    assert_type(tw.decontaminate(store, [store, tw.dedup(ROWS)], n=8).too_short, int)
+    tw.decontaminate(store, ["a question"])  # type: ignore[list-item]
+    assert_type(tw.build("recipe.yaml", prepare=False).counts, list[int])
+    tw.build("recipe.yaml", overwrite=True)  # type: ignore[call-arg]
+
+
 def errors(error: tw.DataError) -> None:
     assert_type(error.place + error.cause + error.remedy, str)
     tw.colate(ROWS)  # type: ignore[attr-defined]

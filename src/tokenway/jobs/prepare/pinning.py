@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from tokenway.core.errors import DataError
+from tokenway.jobs.prepare.collect import ChangedError
 from tokenway.jobs.prepare.rerun import check_same
 from tokenway.jobs.prepare.settings import fingerprints
 from tokenway.store.native.manifest import Manifest
@@ -30,7 +30,7 @@ def as_in(store: Store, tokenizer: Tokenizer) -> Tokenizer:
             tokenizer = Tokenizer(tokenizer.files | {TOKENIZER: stored[TOKENIZER]}, tokenizer.name)
     try:
         check_same(options, fingerprints(tokenizer), store.path)
-    except DataError as error:
-        remedy = f"{error.remedy} To go on with the store's own, give --tokenizer {store.tokenizer_path}"
-        raise DataError(error.cause, remedy, error.place) from None
+    except ChangedError as error:
+        error.remedy += f" To go on with the store's own, give --tokenizer {store.tokenizer_path}"
+        raise
     return tokenizer

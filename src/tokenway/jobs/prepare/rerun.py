@@ -27,6 +27,10 @@ _FINGERPRINTS = {
 _NO_FUNCTIONS = {"where": None, "map": None}  # As in a job of a release that had neither.
 
 
+class DamagedError(DataError):
+    """The folder holds this job's store, but not as it was written."""
+
+
 def check_same(old: Mapping[str, Any], new: Mapping[str, object], out: Location) -> None:
     """An option that a later release added counts as unchanged."""
     as_stored = orjson.loads(orjson.dumps(new, default=list))
@@ -82,4 +86,4 @@ def check_sound(base: Manifest, mapper: Mapper, out: Location) -> None:
         for (path, written), found in zip(files.items(), results, strict=True):
             if found != written:
                 cause = "the store is damaged: this file's checksum is not the one that it was written with"
-                raise DataError(cause, "Make it again with overwrite=True (--overwrite).", str(path))
+                raise DamagedError(cause, "Make it again with overwrite=True (--overwrite).", str(path))
