@@ -87,10 +87,10 @@ def test_a_table_that_changed_but_kept_its_size_is_seen(tmp_path, gpt2, change):
     fields = {"text": {"dictionary": "text", "names": "aa", "inner names": "o.aa"}[change]}
     size = write("aa", "bb")
     for _ in range(2):
-        tw.prepare(path, tmp_path / "store", gpt2, fields=fields)
+        tw.prepare(path, tmp_path / "store", gpt2, fields=fields, task="text")
     assert write("bb", "aa") == size
     with pytest.raises(tw.DataError, match="has changed"):
-        tw.prepare(path, tmp_path / "store", gpt2, fields=fields)
+        tw.prepare(path, tmp_path / "store", gpt2, fields=fields, task="text")
 
 
 def test_a_file_that_grew_is_not_appended_from_another_folder(tmp_path, gpt2, monkeypatch):
@@ -183,9 +183,9 @@ def test_the_plain_paths_keep_no_shard_of_the_fast_ones(tmp_path, gpt2, monkeypa
 
 
 def test_every_unused_field_is_named_and_no_unread_one_is_made_up(tmp_path, gpt2):
-    tw.prepare([{"text": "a"}, {"text": "b", "sys": "c"}], tmp_path / "store", gpt2)
+    tw.prepare([{"text": "a"}, {"text": "b", "lang": "c"}], tmp_path / "store", gpt2)
     store = tw.prepare([{"text": "d", "id": 1}], tmp_path / "store", gpt2, append=True)
-    assert store.manifest.recognised["ignored"] == ["sys", "id"]
+    assert store.manifest.recognised["ignored"] == ["lang", "id"]
     pyarrow.parquet.write_table(pa.table({"text": ["a", "b c d"], "id": [1, 2]}), tmp_path / "a.parquet")
     store = tw.prepare(tmp_path / "a.parquet", tmp_path / "short", gpt2, max_length=2, overflow="drop")
     assert json.loads((store.path / store.manifest.report("rejects")).read_text())["record"] == {"text": "b c d"}
