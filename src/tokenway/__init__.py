@@ -41,6 +41,7 @@ if TYPE_CHECKING:
     from tokenway.sampling.token_logprobs.function import token_logprobs as token_logprobs
     from tokenway.store.store import Store as Store
     from tokenway.text.chat.chat import encode_chat as encode_chat
+    from tokenway.text.chat.conversation.conversation import Conversation as Conversation
     from tokenway.text.detokenizer import Detokenizer as Detokenizer
     from tokenway.text.tokenizer.tokenizer import Tokenizer as Tokenizer
     from tokenway.views.concat import concat as concat
@@ -56,6 +57,7 @@ __version__ = "0.1.0"
 _MODULES = {
     "Batch": "rows.batch",
     "BatchOrder": "batching.order.batch_order",
+    "Conversation": "text.chat.conversation.conversation",
     "DataError": "core.errors",
     "Detokenizer": "text.detokenizer",
     "Generation": "jobs.generate.job",

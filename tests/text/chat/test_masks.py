@@ -23,7 +23,7 @@ def check_masks(name, messages, tools):
     assert len(found) == len(answers)
     for index, (prompt, answer) in zip(answers, found, strict=True):
         assert prompt == splitter.render_prompt(messages[:index], tools)
-        text = splitter.traits.render(*splitter._clean(messages[: index + 1], tools, None))
+        text = splitter.traits.render(*splitter.clean(messages[: index + 1], tools, None))
         stop = re.search("|".join(map(re.escape, stops)), answer)
         assert stop.end() == len(answer) and messages[index]["content"].split("</think>")[-1].strip() in answer
         is_appended = text.endswith(answer[: stop.start()])

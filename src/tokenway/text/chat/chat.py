@@ -132,10 +132,12 @@ class ChatSplitter:
             splitter = kept[key] = cls(tokenizer, template_options, train_on, history, ignore)
         return splitter
 
-    def render_prompt(self, messages: Messages, tools: Tools | None = None, system: str | None = None) -> str:
+    def render_prompt(
+        self, messages: Messages, tools: Tools | None = None, system: str | None = None, *, may_continue: bool = True
+    ) -> str:
         """The serving prompt, to be encoded with `rendered=True`. A final answer is left open, to be continued."""
-        cleaned, options = self._clean(messages, tools, system)
-        is_open = cleaned[-1]["role"] == "assistant"
+        cleaned, options = self.clean(messages, tools, system)
+        is_open = may_continue and cleaned[-1]["role"] == "assistant"
         prompt = self._open_answer(cleaned, options) if is_open else self.traits.render(cleaned, options, prompt=True)
         check_tools(options, prompt)
         check_all_rendered(cleaned, prompt, with_reasoning=False)
@@ -149,9 +151,9 @@ class ChatSplitter:
         self, messages: Messages, tools: Tools | None = None, first_trained: int = 0, system: str | None = None
     ) -> list[Pieces]:
         """A chat's rows. Answers before message number `first_trained`, from 0, are part of its prompt."""
-        cleaned, options = self._clean(messages, tools, system)
+        cleaned, options = self.clean(messages, tools, system)
         if first_trained and (system is not None or len(cleaned) != len(messages)):
-            first_trained = len(self._clean(messages[:first_trained], tools, system)[0])
+            first_trained = len(self.clean(messages[:first_trained], tools, system)[0])
         if self._train_on == "all":
             return [self._everything(cleaned, options)]
         trained = [
@@ -195,9 +197,10 @@ class ChatSplitter:
             text = text[:start] + "".join(self.traits.end_answer(text[start:], messages[-1]))
         return ["", text, ""]
 
-    def _clean(
+    def clean(
         self, messages: Messages, tools: Tools | None, system: str | None = None
     ) -> tuple[list[Message], Options]:
+        """The messages and the variables, as the template takes them."""
         cleaned = clean_messages(messages, self._protect, self._rules)
         if system is not None and cleaned[0]["role"] not in ("system", "developer"):
             if not isinstance(system, str):

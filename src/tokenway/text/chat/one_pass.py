@@ -132,7 +132,7 @@ class OnePass:
         traits = self._traits
         header, rest = self._headers(frozenset(("user", "tool") if "t" in form else ("user",)))
         options = {**traits.options, "tools": SAMPLE_TOOLS} if has_tools else traits.options
-        sample = [_sample_message(letter, f"text {index}.") for index, letter in enumerate(form)]
+        sample = [sample_message(letter, f"text {index}.") for index, letter in enumerate(form)]
         answers = [index for index, message in enumerate(sample) if message["role"] == "assistant"]
         try:
             expected = split_by_prefixes(traits, sample, options, answers)
@@ -173,7 +173,7 @@ def _short_exchange(exchange: str) -> str:
     return "u" + "".join(sorted(set(rounds))) + exchange[-1].strip("ut")
 
 
-def _sample_message(letter: str, text: str) -> Message:
+def sample_message(letter: str, text: str) -> Message:
     if letter == "t":
         return sample_result(text)
     if letter.lower() in _CALLS:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tokenway.core.errors import DataError, RowError
-from tokenway.core.ragged import Ragged
+from tokenway.core.ragged import Array, Ragged
 from tokenway.rows.fields import IGNORE
 from tokenway.text.tokenizer.engines.exact import any_of
 from tokenway.text.tokenizer.tokenizer import Tokenizer
@@ -37,6 +37,15 @@ class PieceEncoder:
         labels = np.where(is_trained, ids.values, np.int32(IGNORE))
         offsets = ids.offsets[pieces.offsets]
         return Ragged(ids.values, offsets), Ragged(labels, offsets)
+
+    def encode_after(self, before: str, piece: str) -> Array:
+        """The ids of one piece that follows the text `before`."""
+        try:
+            if self._needs_context:
+                return self._encode_pieces([[before, piece]])[1]
+            return self._encode_pieces([[piece]]).values
+        except RowError as error:
+            raise error.error from None
 
     def _encode_pieces(self, rows: Sequence[list[str]]) -> Ragged:
         pieces = list(itertools.chain.from_iterable(rows))

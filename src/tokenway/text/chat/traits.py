@@ -86,10 +86,10 @@ class Traits:
             self._wants_parts = True
             self._wants_parts = self.after_marker(asked, prompt=True) is not None
         called = [say("user", "Hi"), sample_call(), sample_result("ok")]
-        text = self._try(called, tools=True)
+        text = self.attempt(called, tools=SAMPLE_TOOLS)
         if not text or "{'key'" in text:
             self._wants_strings = True
-            self._wants_strings = '"key"' in self._try(called, tools=True)
+            self._wants_strings = '"key"' in self.attempt(called, tools=SAMPLE_TOOLS)
 
     def _learn_stops(self, after_last: str, after_earlier: str, added: re.Pattern[str]) -> None:
         """Add the tokens that close an answer and a call, where no known stop does. `after_*` follow an answer."""
@@ -103,7 +103,9 @@ class Traits:
             return
         if not any_of(self.stops).search(closing):
             self.stops.append(closers[-1])
-        after_call = self._try([say("user", "Hi"), sample_call()], tools=True).rpartition("value")[2].rstrip()
+        after_call = (
+            self.attempt([say("user", "Hi"), sample_call()], tools=SAMPLE_TOOLS).rpartition("value")[2].rstrip()
+        )
         call_closers = added.findall(after_call)
         if call_closers and after_call.endswith(call_closers[-1]) and not any_of(self.stops).search(after_call):
             self.stops.append(call_closers[-1])
@@ -129,22 +131,28 @@ class Traits:
             raise DataError(cause, "Name one with eos_token (--eos-token).")
         return text + stop_token, ""
 
+    def split_stop(self, text: str) -> tuple[str, str]:
+        """From the text after a prompt: the answer, and the stop token that the template writes after it, if any."""
+        stop = self._stop.search(text)
+        return (text[: stop.start()], stop[0]) if stop else (text, "")
+
     def after_marker(self, messages: Sequence[Message], *, prompt: bool = False) -> str | None:
         """The text that is rendered after the marker; None if that is not rendered."""
         around = self._around_marker(messages, prompt=prompt)
         return around[1] if around else None
 
     def _around_marker(self, messages: Sequence[Message], *, prompt: bool = False) -> tuple[str, str] | None:
-        has_calls = any("tool_calls" in message for message in messages)
-        before, found, after = self._try(messages, prompt=prompt, tools=has_calls).rpartition(self.marker)
+        tools = SAMPLE_TOOLS if any("tool_calls" in message for message in messages) else None
+        before, found, after = self.attempt(messages, prompt=prompt, tools=tools).rpartition(self.marker)
         return (before, after) if found else None
 
     def _ends_in_header(self, text: str) -> bool:
         header = self.after_marker([say("user", self.marker)], prompt=True)
         return text.endswith(header) if header else False
 
-    def _try(self, messages: Sequence[Message], *, prompt: bool = False, tools: bool = False) -> str:
-        options = {**self.options, "tools": SAMPLE_TOOLS} if tools else self.options
+    def attempt(self, messages: Sequence[Message], *, prompt: bool = False, tools: object = None) -> str:
+        """A sample chat's rendering, which is empty if the template refuses it."""
+        options = {**self.options, "tools": tools} if tools else self.options
         try:
             return self.render(messages, options, prompt=prompt)
         except RunawayError:
