@@ -39,6 +39,14 @@ def text(tok: tw.Tokenizer, ids: NDArray[np.int64], tensor: torch.Tensor) -> Non
     tw.encode_chat(MESSAGES, tok, history="as_served")  # type: ignore[arg-type]
     tw.encode_chat(MESSAGES[0], tok)  # type: ignore[arg-type]
 
+    chat = tw.Conversation(tok, MESSAGES[:1], [{"name": "find"}], template_options={"enable_thinking": False}).fork()
+    assert_type(chat.prompt_ids, NDArray[np.int32])
+    assert_type(chat.add_sampled(tensor, [-0.5])["tool_calls"][0]["function"]["name"], str)
+    chat.add({"role": "tool", "content": "4"})
+    tw.collate(chat.rows())
+    chat.add("4")  # type: ignore[arg-type]
+    chat.add_sampled("four")  # type: ignore[arg-type]
+
     stream = tw.Detokenizer(tok, tensor, stop=["\n"])
     assert_type(stream.add(5) + stream.add(ids[0]) + stream.add(tensor[0]) + stream.finish(), str)
     assert_type(stream.stopped_by, str | None)

@@ -81,3 +81,12 @@ def written(tok, history, answer, tools=TOOLS, **options):
     if names and answer["content"] and "<|channel|>analysis" in text:
         return None  # gpt-oss writes the text before a call as reasoning.
     return splitter.pieces.encode_after(prompt[-20:], text).tolist()
+
+
+def fitted(tok, answer):
+    """The answer, less what the template has no place for, and its ids."""
+    unreasoned = {key: value for key, value in answer.items() if key != "reasoning_content"}
+    forms = [answer, unreasoned]
+    if calls := answer.get("tool_calls"):
+        forms += [form | {"content": "", "tool_calls": some} for some in (calls, calls[:1]) for form in forms]
+    return next(((form, ids) for form in forms if (ids := written(tok, QUESTION, form))), (None, None))

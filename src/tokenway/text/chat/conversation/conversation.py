@@ -163,7 +163,7 @@ class Conversation:
         """Add the turn that the model sampled from `prompt_ids`, and give it as a message.
 
         Args:
-            ids: the new tokens, with their stop token. Without one the turn was cut short, and the next prompt closes it.
+            ids: the new tokens, with their stop token. Without one, the next prompt closes the turn.
             logprobs: one for each of the ids. Give them for every turn, or for none.
         """
         sampled = self._checked_ids(ids)
@@ -310,9 +310,13 @@ class Conversation:
                 break
             answered.add(message.get("tool_call_id"))
         for call in message.get("tool_calls", ()):
-            if "id" in call and call["id"] not in answered and result.get("tool_call_id", call["id"]) == call["id"]:
-                if result.get("name", tool_name(call)) == tool_name(call):
-                    return {**result, "tool_call_id": call["id"], "name": tool_name(call)}
+            link = {"tool_call_id": call.get("id"), "name": tool_name(call)}
+            if (
+                "id" in call
+                and call["id"] not in answered
+                and all(result.get(key, link[key]) == link[key] for key in link)
+            ):
+                return result | link
         return result
 
     def _checked_ids(self, ids: Ids) -> NDArray[np.int64]:

@@ -10,7 +10,6 @@ from __future__ import annotations
 import bisect
 import copy
 import itertools
-import os
 import re
 from typing import NamedTuple
 
@@ -186,5 +185,6 @@ def _after_respaced(text: str, start: str) -> str | None:
     found = re.match(rf"(?:\s*+\S){{{len(visible)}}}", text)
     if not found or "".join(found[0].split()) != visible:
         return None
-    rest = text[found.end() :]
-    return rest.removeprefix(os.path.commonprefix([rest, start[len(start.rstrip()) :]]))
+    # The white space that `start` ends with is there already.
+    rest, spaces = text[found.end() :], start[len(start.rstrip()) :]
+    return rest[next(size for size in range(len(spaces), -1, -1) if spaces.endswith(rest[:size])) :]
