@@ -13,6 +13,7 @@ from benchmarks.inputs import ROOT, MissingInputError
 NAMES = (
     "prepare",
     "chats",
+    "conversation",
     "scale",
     "loader",
     "cold",

@@ -131,6 +131,16 @@ def plain_copy(value: object, protect: Callable[[str], str], depth: int = 0) -> 
     raise DataError(f"a template can't be given {brief(value)}", "Use strings, numbers, lists and dicts.")
 
 
+def clean_answer(answer: Message, protect: Callable[[str], str]) -> Message:
+    """`clean_messages` for an answer that was parsed here, and so needs no checks."""
+    cleaned = {"role": "assistant", "content": _protected(answer["content"], "assistant", protect)}
+    if "tool_calls" in answer:
+        cleaned["tool_calls"] = plain_copy(answer["tool_calls"], protect)
+    if "reasoning_content" in answer:
+        cleaned |= dict.fromkeys(REASONING_KEYS, protect(answer["reasoning_content"]))
+    return cleaned
+
+
 def split_thought(content: str) -> tuple[str, str, str]:
     """What stands before an inline thought, the thought, and what follows it."""
     start, _, answer = content.rpartition("</think>")

@@ -21,7 +21,7 @@ from tokenway.text.chat.conversation.schemas import signatures_of
 from tokenway.text.chat.conversation.transcript import Transcript, learn_reach, shared_length
 from tokenway.text.chat.dropped import ANOTHER_TEMPLATE
 from tokenway.text.chat.keys import REASONING_KEYS
-from tokenway.text.chat.messages import Message, Messages, Tools, clean_tools, plain_copy, tool_name
+from tokenway.text.chat.messages import Message, Messages, Tools, clean_answer, clean_tools, plain_copy, tool_name
 from tokenway.text.tokenizer.engines.exact import any_of
 from tokenway.text.tokenizer.tokenizer import Ids, Tokenizer, TokenizerSource
 
@@ -170,7 +170,6 @@ class Conversation:
         checked_logprobs = self._checked_logprobs(logprobs, len(sampled))
         prompt = self._current_prompt()
         answer, text, stop = self._read(prompt, sampled)
-        (cleaned,), _ = self._splitter.clean([{key: value for key, value in answer.items() if key != "error"}], None)
 
         index, row = len(self._transcript.messages), np.concatenate([prompt.ids, sampled], dtype=np.int32)
         if prompt.is_fresh:
@@ -179,7 +178,7 @@ class Conversation:
         else:
             self._rows[-1] = row
         self._turns.append(_Turn(len(self._rows) - 1, len(prompt.ids), len(row), checked_logprobs, index))
-        self._transcript.append(cleaned)
+        self._transcript.append(clean_answer(dict(answer), self.tokenizer.exact.protect))
         self._sampled, self._prompt = (text, stop), None
         self._call_count += len(answer.get("tool_calls", ()))
         return answer

@@ -122,7 +122,8 @@ class TurnParser:
 
     def _read_slot(self, slot: Slot, text: str, position: int) -> tuple[Any, Link, int]:
         """What fills the slot, the link that follows it, and the end of that link."""
-        value, (pattern, links) = None, self._next[slot]
+        pattern, links = self._next[slot]
+        value: object = None
         if slot.kind in _TEXTS:
             found = pattern.search(text, position)
             if not found and slot == CONTENT:

@@ -67,8 +67,8 @@ def _types_of(given: object, root: dict[str, Any], depth: int = 0) -> Types:
             target = _as_dict(target.get(part))
         types = _types_of(target, root, depth + 1)
     else:
-        choices = next((schema[key] for key in ("anyOf", "oneOf", "allOf") if isinstance(schema.get(key), list)), [])
-        types = frozenset().union(*(_types_of(choice, root, depth + 1) for choice in choices))
+        lists = [schema[key] for key in ("anyOf", "oneOf", "allOf") if isinstance(schema.get(key), list)]
+        types = frozenset().union(*(_types_of(choice, root, depth + 1) for choices in lists for choice in choices))
     if not types or not types <= ANY_TYPE:
         return ANY_TYPE
     return types | {"null"} if schema.get("nullable") else types

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import bisect
 import copy
-import itertools
 import re
 from typing import NamedTuple
 
@@ -22,14 +21,26 @@ from tokenway.text.tokenizer.engines.exact import any_of
 
 _CALLED = [say("user", "Hi"), sample_call(), sample_result("ok")]
 # Each step is an answer and what follows it, in the letters of one_pass.py.
-_SAMPLE_STEPS = ("Au", "Ct", "ct", "Dt", "Ptt", "Au", "au", "ct", "Ctu", "dt", "Ct", "au", "Au", "Au", "au")
+_SAMPLE_STEPS = ("Au", "Ct", "ct", "Dt", "Ptt", "ct", "Au", "au", "ct", "Ctu", "dt", "Ct", "au", "Au", "Au", "au")
 
 
 class Reach(NamedTuple):
-    """What a template needs in a window, beside the last answer and what follows it."""
+    """What a template needs in a window, beside the last answer and what follows it.
 
-    has_earlier_answer: bool
-    has_tools: bool  # Writing them out is often most of a template's work.
+    Attributes:
+        earlier: the answer before it too, if that has any of these parts, because the template then changes it.
+        has_tools: the tools. Writing them out is often most of a template's work.
+    """
+
+    earlier: tuple[str, ...]
+    has_tools: bool
+
+
+_REACHES = [
+    Reach(earlier, has_tools)
+    for earlier in ((), ("content",), ("reasoning_content",), ("content", "reasoning_content"))
+    for has_tools in (False, True)
+]
 
 
 class Transcript:
@@ -116,7 +127,7 @@ class Transcript:
     def _window(self, since: int) -> tuple[list[Message], list[Message]]:
         """What stands for the messages before `since`, and those from there on."""
         messages, head = self.messages, self._head
-        start = self._window_start(since) if self.reach else 0
+        start = self._window_start(since, self.reach.earlier) if self.reach else 0
         if start <= len(head):
             return messages[:since], messages[since:]
         lead = _CALLED
@@ -125,11 +136,13 @@ class Transcript:
             lead = [*_CALLED, say("assistant", "Done.")] if had_results else []
         return head + lead + messages[start:since], messages[since:]
 
-    def _window_start(self, since: int) -> int:
+    def _window_start(self, since: int, parts: tuple[str, ...]) -> int:
         """An answer after a tool's result, or a question after a final answer; 0 if there is neither."""
         messages, start = self.messages, since
-        if self.reach and self.reach.has_earlier_answer:
-            start = next((index for index in range(since - 1, 0, -1) if messages[index]["role"] == "assistant"), 0)
+        if parts:
+            answer = next((index for index in range(since - 1, 0, -1) if messages[index]["role"] == "assistant"), 0)
+            if any(map(messages[answer].get, parts)):
+                start = answer
         only_calls = all(message["role"] == "tool" or "tool_calls" in message for message in messages[start:])
         if only_calls and messages[start - 1]["role"] == "tool" and messages[start]["role"] == "assistant":
             return start
@@ -162,7 +175,7 @@ def learn_reach(traits: Traits, *, has_system: bool, has_tools: bool) -> Reach |
                 return False
         return True
 
-    return next(filter(shows_changes, itertools.starmap(Reach, itertools.product((False, True), repeat=2))), None)
+    return next(filter(shows_changes, _REACHES), None)
 
 
 def shared_length(a: str, b: str) -> int:
