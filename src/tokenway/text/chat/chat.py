@@ -145,7 +145,7 @@ class ChatSplitter:
         return prompt
 
     def ends_in_answer(self, messages: Messages) -> bool:
-        return bool(self._clean(messages, None)[0][-1]["role"] == "assistant")
+        return bool(self.clean(messages, None)[0][-1]["role"] == "assistant")
 
     def split(
         self, messages: Messages, tools: Tools | None = None, first_trained: int = 0, system: str | None = None
