@@ -6,6 +6,8 @@ import json
 import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import PurePosixPath
+from urllib.parse import unquote
 
 from huggingface_hub import constants
 
@@ -13,11 +15,12 @@ MODEL = "maker/model"
 
 
 class Hub(ThreadingHTTPServer):
-    """Serves `MODEL`. `requests` lists the paths that were asked for."""
+    """Serves `MODEL`, and a dataset of the same name. `requests` lists the paths that were asked for."""
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.commits, self.branches, self.requests, self.is_down = {}, {}, [], False
+        self.sent = 0  # The bytes of ranges.
 
     def push(self, files, branch="main"):
         commit = _sha(repr(files).encode())
@@ -32,10 +35,12 @@ class _Handler(BaseHTTPRequestHandler):
             hub.requests.append(path)
         if hub.is_down:
             return self._answer(503)
-        asked = re.fullmatch(rf"(?:/api/models)?/{MODEL}/(revision|tree|resolve)/([^/]+)/?(.*)", path)
+        if path == f"/api/datasets/{MODEL}":
+            path += "/revision/main"
+        asked = re.fullmatch(rf"(?:/api)?(?:/models|/datasets)?/{MODEL}/(revision|tree|resolve)/([^/]+)/?(.*)", path)
         if not asked:
             return self._answer(404, {"X-Error-Code": "RepoNotFound"})
-        what, revision, name = asked.groups()
+        what, revision, name = map(unquote, asked.groups())
         commit = hub.branches.get(revision, revision)
         if commit not in hub.commits:
             return self._answer(404, {"X-Error-Code": "RevisionNotFound"})
@@ -43,10 +48,14 @@ class _Handler(BaseHTTPRequestHandler):
         if what == "revision":
             return self._answer(200, body=json.dumps({"id": MODEL, "sha": commit}).encode())
         if what == "tree":
-            listed = [{"type": "file", "path": n, "size": len(data), "oid": _sha(data)} for n, data in files.items()]
-            return self._answer(200, body=json.dumps(listed).encode())
+            if listed := _tree(files, name, is_deep="recursive=true" in self.path.lower()):
+                return self._answer(200, body=json.dumps(listed).encode())
+            return self._answer(404, {"X-Error-Code": "EntryNotFound"})
         if name not in files:
             return self._answer(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
+        if span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
+            hub.sent += len(part := files[name][int(span[1]) : int(span[2]) + 1])
+            return self._answer(206, body=part)
         return self._answer(200, {"X-Repo-Commit": commit, "ETag": f'"{_sha(files[name])}"'}, files[name])
 
     do_HEAD = do_GET
@@ -61,6 +70,14 @@ class _Handler(BaseHTTPRequestHandler):
 
     def log_message(self, *_):
         pass
+
+
+def _tree(files, folder, *, is_deep):
+    folders = {str(parent) for name in files for parent in PurePosixPath(name).parents[:-1]}
+    entries = [{"type": "file", "path": name, "size": len(data), "oid": _sha(data)} for name, data in files.items()]
+    entries += [{"type": "directory", "path": name, "oid": _sha(b"")} for name in sorted(folders)]
+    inside = PurePosixPath(folder)
+    return [one for one in entries if inside in PurePosixPath(one["path"]).parents[: None if is_deep else 1]]
 
 
 def _sha(data):

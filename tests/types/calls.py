@@ -63,6 +63,8 @@ def stores(store: tw.Store, tok: tw.Tokenizer) -> None:
     tw.prepare("data.jsonl", "out", tok, where=lambda record: record["score"] > 3, map="filters.py:clean")
     tw.prepare("data.jsonl", "out", tok, map=len)  # type: ignore[arg-type]
     tw.prepare("data", "out", tok, split="train", format="xlsx")
+    tw.prepare("hf://datasets/a/b", "s3://bucket/out", store.tokenizer_path, storage_options={"s3": {"anon": True}})
+    tw.prepare("data", "s3://bucket/out", tok, storage_options="anon")  # type: ignore[arg-type]
     tw.prepare("data.jsonl", "out", tok, max_len=512)  # type: ignore[call-arg]
     tw.prepare("data.jsonl", "out", tok, labels_as="1-based", stride=128, step_separator=" ")
     tw.prepare("data.jsonl", "out", tok, labels_as="first")  # type: ignore[arg-type]

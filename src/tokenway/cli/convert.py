@@ -45,6 +45,7 @@ def convert(
     progress: Progress = True,
 ) -> None:
     """Write stores in another tool's format. No id changes, and no column is lost without --drop."""
+    storage = parse_storage(storage_options, *stores, out)
     done = tokenway.convert(
         (open_store(store, split, open_options, storage_options) for store in stores),
         out,
@@ -56,7 +57,7 @@ def convert(
         tokenizer=load_tokenizer(tokenizer, revision, subfolder),
         any_template=any_template,
         overwrite=overwrite,
-        storage_options=parse_storage(storage_options),
+        storage_options=storage,
         progress=progress,
     )
     without = f", without {' and '.join(done.dropped)}" if done.dropped else ""

@@ -59,6 +59,7 @@ def export(
     if not all(width.isdecimal() for width in listed(buckets)):
         raise DataError(f"--buckets is {','.join(listed(buckets))!r}", "Give lengths, as in --buckets 32,64,128.")
     dtypes = {name: value for name, _, value in (item.rpartition("=") for item in listed(dtype))}
+    storage = parse_storage(storage_options, store, out)
     done = tokenway.export(
         open_store(store, split, open_options, storage_options),
         out,
@@ -75,7 +76,7 @@ def export(
         pad_id=pad_id,
         padding_side=cast(Literal["right", "left"], padding_side),
         position_offset=position_offset,
-        storage_options=parse_storage(storage_options),
+        storage_options=storage,
         progress=progress,
     )
     lines = [*done.notes]

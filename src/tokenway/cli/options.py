@@ -52,8 +52,15 @@ def parse_object(flag: str, text: str | None) -> dict[str, Any] | None:
     return parsed
 
 
-def parse_storage(text: str | None) -> dict[str, Any] | None:
-    return parse_object("--storage-options", text)
+def parse_storage(text: str | None, *places: str) -> dict[str, Any] | None:
+    """It is checked against `places`, where a command opens them one by one."""
+    if options := parse_object("--storage-options", text):
+        from tokenway.core.files.locations import Locator
+
+        locator = Locator(options)
+        for place in places:
+            locator("a path", place)
+    return options
 
 
 def open_store(path: PathOrUrl, split: str | None, options: str | None, storage: str | None = None) -> tokenway.Store:

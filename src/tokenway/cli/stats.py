@@ -47,7 +47,7 @@ def stats(
     opened = open_store(store, split, open_options, storage_options)
     report = tokenway.stats(opened, length)
     if html:
-        from tokenway.core.files.locations import Locator, printable
+        from tokenway.core.files.locations import printable
 
         locator = Locator(parse_storage(storage_options))
         locator("the store", store)

@@ -9,6 +9,7 @@ import multiprocessing
 import os
 import signal
 import sys
+import tempfile
 import threading
 from collections.abc import Callable, Generator, Iterable
 from typing import TYPE_CHECKING, Protocol, TypeVar, cast
@@ -47,7 +48,9 @@ def map_in_order(work: Callable[[Item], Result], items: Iterable[Item], workers:
     # Forked workers share the loaded tokenizer, and the caller's script needs no `__main__` guard.
     context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
     stop, request_stop = context.Pipe(duplex=False)
-    pool = ProcessPoolExecutor(len(first), context, _start_worker, (cast(Callable[[object], object], work), stop))
+    temporary = tempfile.TemporaryDirectory(prefix="tokenway-", ignore_cleanup_errors=True)
+    settings = cast(Callable[[object], object], work), stop, temporary.name
+    pool = ProcessPoolExecutor(len(first), context, _start_worker, settings)
     pending: collections.deque[Future[object]] = collections.deque()
     try:
         for item in itertools.chain(first, items):
@@ -65,11 +68,13 @@ def map_in_order(work: Callable[[Item], Result], items: Iterable[Item], workers:
         if pending:
             request_stop.send(None)
         pool.shutdown()
+        temporary.cleanup()
 
 
-def _start_worker(work: Callable[[object], object], stop: Connection) -> None:
+def _start_worker(work: Callable[[object], object], stop: Connection, temporary: str) -> None:
     global _work
     _work = work
+    tempfile.tempdir = temporary  # A worker that is stopped can't delete its own temporary files.
     gc.freeze()  # Collecting would go through, and so copy, all that was inherited.
     gc.set_threshold(100_000)  # Records are many objects, with no cycles.
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # The workers fill the cores already.

@@ -6,11 +6,13 @@ import subprocess
 import sys
 import traceback
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 from tokenway import DataError
 from tokenway.core.files.locations import locate, read_range, stat_of
+from tokenway.core.files.urls import ConflictError
 
 DATA = random.Random(0).randbytes(1 << 20)
 
@@ -21,6 +23,7 @@ DATA = random.Random(0).randbytes(1 << 20)
         ("s3://bucket/a/", "s3://bucket/a"),
         (Path("s3://bucket/a"), "s3://bucket/a"),
         ("s3://id:se/cr+et@bucket/a", "s3://bucket/a"),
+        ("s3://id:12/secret@bucket/a", "s3://bucket/a"),
         ("https://token@host:80/a@b?sig=x/y&se=1", "https://host:80/a@b"),
         ("https://me:p@ss@host/a", "https://host/a"),
         ("https://host:80/a@b", "https://host:80/a@b"),
@@ -90,12 +93,14 @@ def test_no_error_shows_a_credential(s3):
         (f"s3://me:{secret}@{s3.bucket}/a", None),
         (f"http://me:{secret}@{host}/{s3.bucket}/a?Signature={secret}", None),
         (f"{s3.url}/a", {"profile": None, "config_kwargs": {"retries": {"mode": secret}}}),
+        (f"{s3.url}/a?token={secret}", None),
         (f"nosuch://me:{secret}@host/a", None),
         (f"{s3.url}/a", secret),
     ]:
         with pytest.raises(DataError) as caught:
             locate("it", url, options).read_bytes()
         assert secret not in "".join(traceback.format_exception(caught.value))
+    assert not any(secret in seen.key for seen in s3.requests)
 
 
 def test_a_missing_library_names_its_extra(monkeypatch):
@@ -110,3 +115,36 @@ def test_a_forked_process_makes_its_own_connection(s3):
     with multiprocessing.get_context("fork").Pool(1) as pool:
         assert pool.apply_async(file.read_bytes).get(60) == b"text"
     assert file.read_bytes() == b"text"
+
+
+def test_only_the_expected_version_is_replaced(s3):
+    file = locate("it", s3.url) / "a"
+    file.replace_version(None, b"first")
+    first = file.stat().version
+    s3.inject("lost", method="PUT")
+    file.replace_version(first, b"second")
+    for version in (None, first):
+        with pytest.raises(ConflictError):
+            file.replace_version(version, b"third")
+    assert s3.get("a") == b"second"
+
+
+@pytest.mark.parametrize(
+    ("scheme", "info", "condition"),
+    [
+        ("gs", {"generation": "17", "etag": "other"}, {"if_generation_match": 17}),
+        ("az", {"etag": '"0x8"'}, {"etag": '"0x8"', "match_condition": "unchanged"}),
+    ],
+)
+def test_other_buckets_get_their_own_conditions(scheme, info, condition, monkeypatch):
+    """The keywords and the answers are those of gcsfs's and adlfs's source."""
+    fs = mock.Mock(async_impl=False)
+    for name in ("gcsfs", "adlfs", "azure.core"):
+        monkeypatch.setitem(sys.modules, name, mock.Mock(**{"MatchConditions.IfNotModified": "unchanged"}))
+    monkeypatch.setattr("fsspec.url_to_fs", lambda url, **_: (fs, url.partition("://")[2]))
+    file = locate("it", f"{scheme}://box/a")
+    fs.info.return_value = {"type": "file", "size": 1, **info}
+    file.replace_version(file.stat().version, b"new")
+    fs.pipe_file.assert_called_once_with("box/a", b"new", **condition)
+    fs.info.return_value, fs.find.return_value = {"type": "directory", "size": None}, ["box/a"]
+    assert file.stat().st_size == 0 and file.files(deep=True) == {}

@@ -20,6 +20,7 @@ import tokenway as tw
 from tests.jobs.prepare.test_prepare import files_of
 from tests.jobs.prepare.test_reruns import stop_at
 from tests.s3_server import KEY, SECRET
+from tests.text import hub_server
 
 
 def texts(count, first=0):
@@ -175,7 +176,7 @@ def test_rejects_are_carried_through_an_append(s3, toy):
 def test_an_input_that_is_replaced_on_the_way_is_noticed(s3, tmp_path, toy):
     url = s3.put("a.jsonl", texts(3))
     s3.inject(lambda: s3.put("a.jsonl", texts(3, 3)), key="a.jsonl", after=2)
-    with pytest.raises(tw.DataError, match="replaced while it was being read"):
+    with pytest.raises(tw.DataError, match="replaced or deleted while it was being read"):
         tw.prepare(url, tmp_path, toy)
 
 
@@ -224,3 +225,33 @@ def test_no_credential_is_stored_or_shown(s3, toy, command, monkeypatch, caplog,
 def test_one_services_options_never_go_to_another(s3, toy):
     with pytest.raises(tw.DataError, match="could be for https:// or for s3://"):
         tw.prepare(f"{s3.endpoint}/a.jsonl", f"{s3.url}/store", toy, storage_options={"token": "for S3"})
+
+
+def test_a_dataset_on_the_hub(data, tmp_path, toy, monkeypatch):
+    table = (data / "large.parquet").read_bytes()
+    local = tw.prepare(data / "large.parquet", tmp_path / "local", toy, workers=1)
+    with hub_server.serving(monkeypatch, tmp_path) as hub:
+        hub.push(
+            {
+                "README.md": b"",
+                ".gitattributes": b"",
+                "data/train-00000-of-00001.parquet": table,
+                "data/test.jsonl": texts(2),
+            }
+        )
+        hub.push({f"en/{number}.jsonl": texts(1, number) for number in range(12)}, "refs/convert/parquet")
+        url, options = f"hf://datasets/{hub_server.MODEL}", {"endpoint": f"http://127.0.0.1:{hub.server_port}"}
+
+        def prepare(inputs, **more):
+            return tw.prepare(inputs, tmp_path / "store", toy, overwrite=True, storage_options=options, **more)
+
+        assert prepare(url, split="train", workers=2).fingerprint == local.fingerprint
+        assert hub.sent < 2.2 * len(table)
+        assert (
+            prepare(f"{url}@refs/convert/parquet/en/*.jsonl").source(11).name
+            == f"{url}@refs/convert/parquet/en/9.jsonl"
+        )
+        hub.push({"data/test.jsonl": texts(3)})
+        assert len(prepare(f"{url}/data/test.jsonl")) == 3
+        with pytest.raises(tw.DataError, match=f"{url}-not: there is no such file"):
+            prepare(f"{url}-not")

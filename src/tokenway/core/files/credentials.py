@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 from urllib.parse import quote, unquote
 
-# A password may hold a slash, as AWS's do, so only a port's digits tell `host:80/a@b` from `user:pass/word@host`.
-_USER = re.compile(r"[^/:@]*:(?!\d+/)[^@]*@(?:[^/@]*@)*|[^/]*@")
+_USER = re.compile(r"[^/:@]*:[^@]*@(?:[^/@]*@)*|[^/]*@")  # A password may hold a slash, as AWS's do.
+_HOST_AND_PORT = re.compile(r"(?!s3|gs|gcs)\w+://([^/:@]*|\[[^/@]*\]):\d+/", re.IGNORECASE)  # A bucket has no port.
 _QUERY = re.compile(r"\?[^/?=]*=.*", re.DOTALL)  # Without `=`, the question mark is a glob's.
 _QUERY_IN_TEXT = re.compile(r"\?[^\s/?='\"]*=[^\s'\"]*")
 _NAMES_BEFORE_AT = ("abfs", "abfss", "az", "hf")  # container@account, or repository@revision.
@@ -30,7 +30,7 @@ class Address(NamedTuple):
         query = found[0] if (found := _QUERY.search(rest)) else ""
         rest = rest.removesuffix(query)
         user = found[0] if (found := _USER.match(rest)) else ""
-        if scheme.lower() in _NAMES_BEFORE_AT and ":" not in user:
+        if _HOST_AND_PORT.match(url) or (scheme.lower() in _NAMES_BEFORE_AT and ":" not in user):
             user = ""
         return cls(scheme.lower(), user, rest.removeprefix(user).rstrip("/"), query)
 

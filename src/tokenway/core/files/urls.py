@@ -7,7 +7,8 @@ import importlib
 import io
 import os
 import posixpath
-from collections.abc import Callable, Iterable, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, BinaryIO, Literal, NamedTuple, TypeVar
 from urllib.parse import unquote
@@ -209,7 +210,10 @@ class Url:
         def listed(fs: AbstractFileSystem, path: str) -> dict[str, Mapping[str, object]]:
             fs.invalidate_cache(path)
             inside, found = path.strip("/") + "/", {}
-            for info in fs.find(path, detail=True).values() if deep else fs.ls(path, detail=True):
+            entries = fs.find(path, detail=True) if deep else fs.ls(path, detail=True)
+            if deep:  # For a file, adlfs gives a list of its name.
+                entries = entries.values() if isinstance(entries, dict) else ()
+            for info in entries:
                 is_marker = info["type"] == "file" and info["name"].endswith("/")  # Some tools mark a folder so.
                 if (name := info["name"].strip("/")).startswith(inside) and not is_marker:
                     found[name.removeprefix(inside)] = info
@@ -235,6 +239,8 @@ class Url:
             return None
 
     def _stat_of(self, info: Mapping[str, object]) -> Stat:
+        if info["type"] == "directory":
+            return Stat(0, "")
         if not isinstance(size := info.get("size"), int):
             raise UrlError("the server does not give this file's size", "Download it first.", str(self))
         return Stat(size, next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), ""))
@@ -265,9 +271,14 @@ class Url:
             library, extra = _BUCKETS[self.service]
             import_extra(library, extra, f"A URL that starts with {scheme}://")
             options.setdefault("use_listings_cache", False)  # Other jobs write there too.
-            if user and extra == "s3":
-                key, _, secret = user.removesuffix("@").partition(":")
-                user, options = "", {"key": unquote(key), "secret": unquote(secret)} | options
+        if user and self.service == "s3":
+            key, _, secret = user.removesuffix("@").partition(":")
+            user, options = "", {"key": unquote(key), "secret": unquote(secret)} | options
+        if query and self.service == "az":
+            query, options = "", {"sas_token": query} | options
+        if (user or query) and self.service in (*_BUCKETS, "hf"):  # It would become part of a file's name.
+            cause = f"a URL that starts with {scheme}:// can't hold this login or query"
+            raise UrlError(cause, "Leave it out, and give any credential in storage_options.", str(self))
         fs, path = fsspec.url_to_fs(f"{scheme}://{user}{path}{query}", **options)
         _file_systems.add(fs)
         return fs, path
@@ -286,6 +297,20 @@ class Url:
             case _:
                 cause, remedy = f"the request was refused ({said})", "Check the URL and storage_options."
         return UrlError(cause, remedy, str(self))
+
+
+def stats_of(urls: Sequence[Url]) -> list[Stat | None]:
+    """Each file's as it is now, or None. A folder that has many of them is listed once, which is quicker."""
+    counts = Counter(url.parent for url in urls)
+    listings = {folder: folder.files() for folder, count in counts.items() if count > _REQUESTS_AT_ONCE}
+
+    def stat(url: Url) -> Stat | None:
+        try:
+            return listings.get(url.parent, {}).get(url.name) or url.knowing(None).stat()
+        except FileNotFoundError:
+            return None
+
+    return at_once(stat, urls)
 
 
 def service_of(scheme: str) -> str:

@@ -14,7 +14,7 @@ import xxhash
 
 from tokenway.core.errors import DataError
 from tokenway.core.files.checksums import digest
-from tokenway.core.files.urls import Url, at_once
+from tokenway.core.files.urls import Url, at_once, stats_of
 from tokenway.jobs.prepare.collect import ChangedError
 from tokenway.jobs.workers import Mapper
 from tokenway.sources.options import ReadOptions
@@ -30,22 +30,23 @@ _LINE_END = re.compile(b"[\r\n]")
 
 def entries_of(sources: Sequence[Input], shard_bytes: int, checksums: list[list[str]]) -> list[SourceEntry]:
     """What a manifest records of the inputs that have just been read."""
+    urls = [source.path for source in sources if isinstance(source.path, Url)]
+    _check_not_replaced(urls)
 
     def entry(number: int) -> SourceEntry:
-        _check_not_replaced(sources[number])
         return _entry_of(sources[number], shard_bytes, checksums[number])
 
     numbers = range(len(sources))
-    return at_once(entry, numbers) if any(isinstance(one.path, Url) for one in sources) else list(map(entry, numbers))
+    return at_once(entry, numbers) if urls else list(map(entry, numbers))
 
 
-def _check_not_replaced(source: Input) -> None:
+def _check_not_replaced(urls: list[Url]) -> None:
     """A URL is read in many requests, which could have met different files."""
-    if isinstance(source.path, Url):
-        then, now = source.path.stat(), source.path.knowing(None).stat()
-        if then.st_size != now.st_size or (then.version and now.version and then.version != now.version):
+    for url, now in zip(urls, stats_of(urls), strict=True):
+        then = url.stat()
+        if not now or then.st_size != now.st_size or (then.version and now.version and then.version != now.version):
             remedy = "Once it no longer changes, run the same command with overwrite=True (--overwrite)."
-            raise DataError("this file was replaced while it was being read", remedy, source.name)
+            raise DataError("this file was replaced or deleted while it was being read", remedy, str(url))
 
 
 def _entry_of(source: Input, shard_bytes: int, checksums: list[str]) -> SourceEntry:
