@@ -47,13 +47,10 @@ def stats(
     opened = open_store(store, split, open_options, storage_options)
     report = tokenway.stats(opened, length)
     if html:
-        from tokenway.core.files.locations import printable
+        from tokenway.core.files.locations import locate, printable
 
-        locator = Locator(parse_storage(storage_options))
-        locator("the store", store)
-        write_page(
-            locator("--html", html), printable(store), opened, report, load_tokenizer(tokenizer, revision, subfolder)
-        )
+        page = locate("--html", html, parse_storage(storage_options, store, html))
+        write_page(page, printable(store), opened, report, load_tokenizer(tokenizer, revision, subfolder))
     if as_json:
         print(json.dumps(report, indent=2))
     else:

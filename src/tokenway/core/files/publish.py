@@ -60,7 +60,7 @@ class Draft:
             self._lock(cleanup)
             self._clear()
             cleanup.callback(self._clear)
-            self.path.mkdir()
+            self.path.mkdir(parents=True, exist_ok=True)
             self._cleanup = cleanup.pop_all()
         return self
 

@@ -27,7 +27,7 @@ _DELETED_AT_ONCE = 256  # Between two looks for a new job.
 
 class LostError(DataError):
     def __init__(self, out: Location) -> None:
-        remedy = "Its store is whole. Run this command again, to see whether anything is left to do."
+        remedy = "Nothing is damaged. Run this command again, to see whether anything is left to do."
         super().__init__("another job was writing here too, and finished first", remedy, str(out))
 
 
