@@ -29,6 +29,8 @@ NAMES = (
     "device_cost",
     "gpu",
     "generate",
+    "generate_file",
+    "grammars",
     "startup",
     "survey",
 )
