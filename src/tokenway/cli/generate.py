@@ -15,11 +15,13 @@ import tokenway
 from tokenway.cli.options import (
     ChatTemplate,
     Revision,
+    StorageOptions,
     Subfolder,
     TemplateOptions,
     listed,
     parse_object,
     parse_pairs,
+    parse_storage,
     with_line_ends,
 )
 from tokenway.core.errors import DataError, check_choice
@@ -71,6 +73,7 @@ _FOR_FILES = (
     "separator",
     "header",
     "quoting",
+    "storage_options",
     "progress",
 )
 _STOPPING = {"true": True, "false": False, "never": "never"}
@@ -80,7 +83,7 @@ def generate(
     model: Annotated[str, Argument(metavar="MODEL", help="A Hugging Face model name or a folder.")],
     prompts: Annotated[Names, Argument(metavar="[PROMPT]...", help="Text to continue, in place of --input.")] = None,
     inputs: Annotated[
-        Names, Option("--input", metavar="FILE", help="A file, folder, glob or store of prompts, or - for stdin.")
+        Names, Option("--input", metavar="FILE", help="A file, folder, glob, URL or store, or - for stdin.")
     ] = None,
     out: Annotated[str | None, Option(metavar="FILE", help="The JSON Lines to write for --input.")] = None,
     max_new_tokens: Annotated[int | None, Option(help="By default the generation config's, or else 256.")] = None,
@@ -139,6 +142,7 @@ def generate(
     separator: Annotated[str | None, Option(help=r"The string between prompts; \n is a line end.")] = None,
     header: Annotated[Names, Option(metavar="NAME,...", help="The columns of a file with no header.")] = None,
     quoting: Annotated[bool | None, Option(help="Whether quotes wrap a table's cells, or are text.")] = None,
+    storage_options: StorageOptions = None,
     progress: Annotated[bool | None, Option(help="Report on stderr how far --input has come.")] = None,
 ) -> None:
     """Stream a model's answers, or write them for a whole file. After a stop, the same command carries on.
@@ -157,7 +161,7 @@ def generate(
     _check_input(prompts, inputs, among(_FOR_FILES))
     if early_stopping is not None:
         check_choice("--early-stopping", early_stopping.lower(), _STOPPING)
-    options = among(_SHARED) | {
+    options: dict[str, Any] = among(_SHARED) | {
         "params": (parse_object("--params", params) or {}) | among(_CONTROLS),
         "stop": list(map(with_line_ends, stop or ())),
         "template_options": parse_object("--template-options", template_options),
@@ -180,6 +184,7 @@ def generate(
     options |= among(_FOR_FILES) | {
         "fields": parse_pairs("--field", fields, "ROLE=NAME once for each role, as in --field prompt=body"),
         "header": listed(header),
+        "storage_options": parse_storage(storage_options),
         "separator": separator and with_line_ends(separator),
     }
     source = load() if revision or subfolder else model  # By name, it is loaded only once the input is found.
@@ -202,10 +207,13 @@ def _check_input(prompts: Names, inputs: Names, for_files: dict[str, object]) ->
         raise DataError("--input is given without --out", "Name the file to write, as in --out answers.jsonl.")
 
 
-def _schema(given: str | None) -> str | None:
+def _schema(given: str | None) -> object:
     if given is None or given.lstrip().startswith("{"):
         return given
-    return Path(given).read_text(encoding="utf-8-sig")
+    try:
+        return json.loads(Path(given).read_bytes())
+    except ValueError as error:
+        raise DataError(f"this is not JSON: {error}", "Give a file that holds a JSON schema.", given) from None
 
 
 def _choices(given: Names) -> object:

@@ -89,7 +89,8 @@ def verify_draft(
         bitmask=None if bitmask is None else bitmask.reshape(count * width, -1),
         backend=backend,
     )
-    flat, drafted = checked_logits(logits.reshape(count * width, size)), np.column_stack([draft, np.full(count, -1)])
+    flat = typing.cast(SameKind, checked_logits(logits.reshape(count * width, size)))  # With no gradient.
+    drafted = np.column_stack([draft, np.full(count, -1)])
     if draft_probs is None:
         tokens = on_host(sample(flat, **positions)).reshape(count, width)
         goes_on = (tokens == drafted) & (drafted >= 0)

@@ -15,6 +15,7 @@ import torch
 import tokenway as tw
 from tests.language_models import GREEDY, tiny_model
 from tests.text.chats import chat
+from tokenway.integrations.transformers.engine.forward import Forward
 
 RANDOM = tw.SamplingParams(top_k=50)
 QUESTIONS = ["Why?", "Why not, then?", "Who is there, at the door?"]
@@ -104,6 +105,14 @@ def test_every_kind_of_input(model, smollm, tmp_path, out):
         assert [line["prompt_ids"] for line in read(out)] == expected and own.items() <= read(out)[2].items()
 
 
+def test_a_file_or_a_store_in_a_bucket(model, gpt2, s3, tmp_path, out):
+    path = write(tmp_path / "in.jsonl", MANY[:3])
+    tw.prepare(path, tmp_path / "store", gpt2, task="prompts", keep="id", quiet=True)
+    for url in (s3.put("in.jsonl", path.read_bytes()), s3.upload(tmp_path / "store", "store")):
+        tw.generate_file(model, gpt2, url, out, GREEDY, 1, overwrite=True)
+        assert [(line["id"], line["prompt_tokens"]) for line in read(out)] == [(0, 1), (1, 2), (2, 3)]
+
+
 def test_every_column_of_a_table_is_kept(model, gpt2, tmp_path, out):
     row = {"prompt": "Hi", "id": 7, "url": "a.org", "day": datetime.date(2020, 1, 2), "hash": b"\xff"}
     pq.write_table(pa.Table.from_pylist([row] * 3), tmp_path / "a.parquet", row_group_size=2)
@@ -136,7 +145,7 @@ def test_a_records_own_grammar_comes_before_the_jobs(model, gpt2, out):
         ('{"prompt": " "}', "the prompt is empty"),
         ('{"prompt": "<|endoftext|>Hi"}', "rendered=True"),
         ('{"prompt": "Hi", "form": {"type": "strin"}}', "json_schema can't be used"),
-        ('{"prompt": null, "text": "Hi"}', "needs the fields"),
+        ('{"prompt": null, "text": "Hi"}', "no value for a prompt"),
         ('{"prompt": "Hi', "not valid JSON"),
         ("[1]", "is not a record"),
     ],
@@ -183,10 +192,21 @@ def test_a_stopped_job_goes_on_to_the_same_bytes(model, gpt2, tmp_path, out, cap
     whole = run_until(model, None, gpt2, MANY, tmp_path / "whole.jsonl", seed=1, **JOB)
     run_until(model, whole * 3 // 4, gpt2, MANY, out, seed=1, **JOB)
     assert not out.exists()
-    assert run_until(model, None, gpt2, MANY, out, **JOB | {"max_batch_tokens": None}) < whole * 3 // 4
+    assert run_until(model, None, gpt2, MANY, out, **JOB) < whole * 3 // 4
     assert out.read_bytes() == (tmp_path / "whole.jsonl").read_bytes() and "Going on after" in capsys.readouterr().err
     assert run_until(model, None, gpt2, MANY, out, **JOB) == 0
     assert not list(tmp_path.glob("*partial"))
+
+
+def test_the_default_size_of_a_batch_is_saved_too(model, gpt2, out, monkeypatch):
+    options = JOB | {"max_batch_tokens": None, "seed": 1}
+    monkeypatch.setattr(Forward, "default_budget", lambda _: 40)
+    run_until(model, 20, gpt2, MANY[:30], out, **options)
+    monkeypatch.setattr(Forward, "default_budget", lambda _: 4000)
+    batches = []
+    with model.register_forward_hook(lambda _, __, output: batches.append(len(output.logits))):
+        tw.generate_file(model, gpt2, MANY[:30], out, **options)
+    assert max(batches) <= 10 and len(read(out)) == 30
 
 
 def test_a_change_since_the_stop_is_noticed(model, gpt2, out):

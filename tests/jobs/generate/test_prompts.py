@@ -124,8 +124,9 @@ def test_a_prompts_store_and_its_rows(smollm, gpt2, tmp_path):
     for prompts in (store, tw.subset(store, [0])):
         with pytest.raises(tw.DataError, match="not those of the tokenizer"):
             tw.encode_prompts(prompts, gpt2)
-    with pytest.raises(tw.DataError, match="prompt 0: it is a training row"):
-        tw.encode_prompts(tw.prepare(records, tmp_path / "chats", smollm), smollm)
+    for name, others in {"chats": records, "texts": [{"text": "Done."}]}.items():
+        with pytest.raises(tw.DataError, match="prompt 0: it is a training row"):
+            tw.encode_prompts(tw.prepare(others, tmp_path / name, smollm), smollm)
 
 
 RANK = """

@@ -32,7 +32,7 @@ from tokenway.jobs.progress import progress_bar
 from tokenway.sampling.noise import row_seeds
 from tokenway.sampling.params import Controls, SamplingParams
 from tokenway.sources.options import DELIMITED, TABLES
-from tokenway.sources.readers.objects import Inputs
+from tokenway.sources.readers.objects import CallersError, Inputs
 from tokenway.sources.readers.streams import COMPRESSIONS
 from tokenway.sources.records import Bad, Record
 from tokenway.text.tokenizer.tokenizer import Tokenizer
@@ -122,16 +122,13 @@ def generate_file(
     def own(group: type) -> dict[str, object]:
         return {name: value for name, value in options.items() if name in group.__annotations__}
 
-    with Draft(path.parent, path.name) as draft:
+    with _as_the_callers_own(), Draft(path.parent, path.name) as draft:
         output = Output(path, draft.hidden, overwrite=overwrite)
         fresh = State(secrets.randbits(48) if seed is None else seed, datetime.date.today().isoformat())
         earlier = output.earlier or fresh
         records = Records(inputs, fields, path, draft.path, **cast(FileOptions, own(FileOptions)))
         reader = PromptReader(records, tokenizer, earlier.date, **cast(RecordOptions, own(RecordOptions)))
-        job_options = cast(JobOptions, own(JobOptions))
-        if job_options.get("max_batch_tokens") is None:  # The default may depend on the memory that is free.
-            job_options["max_batch_tokens"] = earlier.max_batch_tokens
-        has_grammars = bool(grammar or records.grammar_fields)
+        has_grammars, job_options = bool(grammar or records.grammar_fields), cast(JobOptions, own(JobOptions))
         job = Job(
             model, tokenizer, params, max_new_tokens, DEFAULT_NEW_TOKENS, has_grammars=has_grammars, **job_options
         )
@@ -145,7 +142,8 @@ def generate_file(
         state = earlier if goes_on else State(fresh.seed, earlier.date, settings=settings)
         rejects = path.with_name(f"{path.stem}.rejects.jsonl")
         if not (goes_on and output.is_finished):
-            state.max_batch_tokens = job.engine.max_batch_tokens
+            if options.get("max_batch_tokens") is None:  # The default may depend on the memory that is free.
+                job.engine.max_batch_tokens = state.default_budget = state.default_budget or job.engine.max_batch_tokens
             with output.writing(state):
                 _run(queue, job, layout, output, state, shows_progress=progress)
                 queue.publish_rejects(rejects)
@@ -153,6 +151,15 @@ def generate_file(
         queue.skipped
     )
     return Summary(Path(out), queue.count * job.n, queue.skipped, state.tokens, state.finish_reasons, state.seed, notes)
+
+
+@contextlib.contextmanager
+def _as_the_callers_own() -> Iterator[None]:
+    """An error in the caller's iterable comes out as it was raised."""
+    try:
+        yield
+    except CallersError as error:
+        raise error.own from error.own.__cause__
 
 
 def _checked_out(out: str | os.PathLike[str]) -> Path:
@@ -232,14 +239,18 @@ def _rejection(found: Found, error: DataError) -> str:
 class _Layout(NamedTuple):
     """The fields that a result adds to its record. All get `suffix`, if a record has the name of one."""
 
-    names: tuple[str, ...]
+    names: list[str]
     suffix: str
 
     @classmethod
     def beside(cls, taken: set[str], n: int, *, has_ids: bool, has_logprobs: bool) -> _Layout:
-        names = ("generated_text", "finish_reason", "prompt_tokens", "generated_tokens")
-        names += ("sample",) * (n > 1) + ("prompt_ids", "token_ids") * (has_ids or has_logprobs)
-        names += ("logprobs", "top_logprobs") * has_logprobs
+        names = ["generated_text", "finish_reason", "prompt_tokens", "generated_tokens"]
+        if n > 1:
+            names += ["sample"]
+        if has_ids or has_logprobs:
+            names += ["prompt_ids", "token_ids"]
+        if has_logprobs:
+            names += ["logprobs", "top_logprobs"]
         suffixes = itertools.chain([""], (f"_{number}" for number in itertools.count(2)))
         return cls(names, next(end for end in suffixes if taken.isdisjoint(name + end for name in names)))
 

@@ -105,7 +105,7 @@ class Job:
         # Mistakes shouldn't wait for the model to load.
         self._max_new_tokens = None if max_new_tokens is None else check_int("max_new_tokens", max_new_tokens, 1)
         n, stops = None if n is None else check_int("n", n, 1), checked_stops(stop)
-        changes = cast(Controls, params or {}) if isinstance(params, Mapping | None) else None
+        changes = (params or {}) if isinstance(params, Mapping | None) else None
         SamplingParams(**changes or {})
         self._follows_config = changes is not None
 

@@ -22,8 +22,10 @@ from tokenway.core.errors import (
     import_extra,
     strict_options,
 )
+from tokenway.core.files.locations import printable
 from tokenway.core.ragged import Array, Ragged, from_dlpack, on_host
 from tokenway.rows.batch import Batch, positions_of, without_padding
+from tokenway.rows.located import Row
 from tokenway.sources.options import FORMATS
 from tokenway.store.identity import vocabulary_digest
 from tokenway.store.native.manifest import MANIFEST
@@ -179,7 +181,7 @@ def check_not_a_file(prompt: str, remedy: str) -> None:
             path.is_file() or (path / MANIFEST).is_file() or (bool(path.name) and "/" in prompt and path.is_dir())
         )
     if is_there or _DATA_FILE.fullmatch(prompt):
-        raise DataError(f"the prompt {brief(prompt)} is the name of a file", remedy)
+        raise DataError(f"the prompt {brief(printable(prompt))} is the name of a file", remedy)
 
 
 def check_same_vocabulary(prompts: object, tokenizer: Tokenizer) -> None:
@@ -218,11 +220,12 @@ def check_not_rendered(text: str, tokenizer: Tokenizer, *, chat: bool) -> None:
 def ids_of(prompt: object, tokenizer: Tokenizer) -> Array:
     """From ready-made ids, or from a row that has them."""
     if isinstance(prompt, Mapping) and "input_ids" in prompt:
-        if prompt.get("labels") is not None:
+        if prompt.get("labels") is not None or (isinstance(prompt, Row) and prompt.schema.rules.has_token_loss):
             remedy = "Give prompts alone, as prepare makes them with task='prompts' (--task prompts)."
-            raise DataError("it is a training row, with its answer and labels", remedy)
-        batch = {name: [prompt[name]] for name in ("input_ids", "attention_mask") if prompt.get(name) is not None}
-        prompt = without_padding(batch)[0] if len(batch) == 2 else prompt["input_ids"]
+            raise DataError("it is a training row, and has nothing left to continue", remedy)
+        mask, prompt = prompt.get("attention_mask"), prompt["input_ids"]
+        if mask is not None:
+            (prompt,) = without_padding({"input_ids": [prompt], "attention_mask": [mask]})
     try:
         ids = Ragged.from_ids([prompt], "it").values
     except DataError as error:

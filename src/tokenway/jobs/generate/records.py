@@ -9,6 +9,7 @@ import decimal
 import functools
 import itertools
 import json
+import os
 import sys
 import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -16,11 +17,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple, TypedDict, Unpack, get_args
 
 from tokenway.core.errors import DataError, brief, check_choice, check_mapping
-from tokenway.core.files.locations import Locator, locate
+from tokenway.core.files.locations import Locator
 from tokenway.core.files.scratch import Scratch
+from tokenway.core.files.urls import StorageOptions
 from tokenway.core.ragged import Array
 from tokenway.jobs.generate.grammars import GRAMMAR_OPTIONS, grammar_of
 from tokenway.jobs.generate.prompts import check_not_rendered, check_one_form, check_same_vocabulary, ids_of
+from tokenway.rows.located import Row
 from tokenway.sources.options import TABLES, Format, ReadOptions, SplitBy
 from tokenway.sources.readers.finding.finder import Finder
 from tokenway.sources.readers.inputs import Input
@@ -39,6 +42,7 @@ from tokenway.store.native.manifest import MANIFEST
 from tokenway.store.store import Store
 from tokenway.text.chat.chat import ChatSplitter
 from tokenway.text.tokenizer.tokenizer import Tokenizer
+from tokenway.views.view import View
 
 if TYPE_CHECKING:
     from tokenway.text.chat.messages import Tools
@@ -59,6 +63,7 @@ class FileOptions(TypedDict, total=False):
     separator: str | None
     header: Sequence[str]
     quoting: bool | None
+    storage_options: StorageOptions | None
 
 
 class Found(NamedTuple):
@@ -73,14 +78,19 @@ class Records:
     """Finds the input at once, and reads it when iterated. Copies, as of a pipe, go in `scratch`.
 
     Attributes:
-        fields: the caller's, for the roles that make the prompt.
-        grammar_fields: those for `GRAMMAR_OPTIONS`.
+        options: with the caller's `fields` for the roles that make the prompt.
+        grammar_fields: the caller's for `GRAMMAR_OPTIONS`.
         store: the input, if it is a store or a view.
         left_out: the files that were found, and are not read.
     """
 
     def __init__(
-        self, inputs: Inputs, fields: Mapping[str, str] | None, out: Path, scratch: Path, **given: Unpack[FileOptions]
+        self,
+        inputs: Inputs | Store | View,
+        fields: Mapping[str, str] | None,
+        out: Path,
+        scratch: Path,
+        **given: Unpack[FileOptions],
     ) -> None:
         named = {"prompt" if role == "text" else role: name for role, name in check_mapping("fields", fields).items()}
         self.grammar_fields = {role: named.pop(role) for role in GRAMMAR_OPTIONS if role in named}
@@ -100,17 +110,19 @@ class Records:
             align={},
             takes_ids=False,  # Which would leave a table's rows in Arrow's form.
         )
-        self._scratch, self.store = Scratch(scratch), _as_store(inputs)
-        finder = Finder(self.options, scratch.parent, self._scratch, {}, Locator())
+        locator = Locator(given.get("storage_options"))
+        self._scratch, self.store = Scratch(scratch), _as_store(inputs, locator, self.options.split)
+        finder = Finder(self.options, scratch.parent, self._scratch, {}, locator)
         self._given = find_given(inputs, self.options, finder) if self.store is None else Given([])
-        if any(source.path == out for source in self._given.sources):
+        if any(isinstance(one.path, Path) and one.path.resolve() == out for one in self._given.sources):
             raise DataError("the output is among the inputs", "Choose another out.", str(out))
         self.left_out = [*self._given.left_out, *(source.name for source in self._given.other_splits)]
 
     def __iter__(self) -> Iterator[Found]:
         given = self._given
         if self.store is not None:
-            return (Found(row, f"{brief(self.store, 200)}, row {index}") for index, row in enumerate(self.store))
+            store, name = self.store, getattr(self.store, "path", "the view")
+            return (Found(store[index], f"{name}, row {index}") for index in range(len(store)))
         if given.has_files:
             return itertools.chain.from_iterable(map(self._in_file, given.sources))
         records: Iterable[object] = given.records or ()
@@ -129,13 +141,18 @@ class Records:
                     yield Found(value, source.place(segment.start + number), records.is_text)
 
 
-def _as_store(inputs: Inputs) -> Iterable[object] | None:
-    if isinstance(inputs, Store) or hasattr(inputs, "pieces"):
+def _as_store(inputs: Inputs | Store | View, locator: Locator, split: str | None) -> Store | View | None:
+    if isinstance(inputs, Store | View):
         return inputs
-    paths = inputs if isinstance(inputs, list) and len(inputs) == 1 else [inputs]
-    if isinstance(paths[0], str | Path) and (locate("inputs", paths[0]) / MANIFEST).is_file():
-        return Store.open(paths[0])
-    return None
+    name = inputs[0] if isinstance(inputs, list | tuple) and len(inputs) == 1 else inputs
+    if not isinstance(name, str | os.PathLike):
+        return None
+    place = locator("an input", name)
+    try:
+        is_store = not place.is_file() and (place / MANIFEST).is_file()
+    except DataError:  # The finder will say what is wrong with it.
+        return None
+    return Store.open(place, split) if is_store else None
 
 
 class RecordOptions(TypedDict, total=False):
@@ -191,7 +208,8 @@ class PromptReader:
         record: Record = json.loads(as_json(as_record(value, is_text=found.is_text)))
         if self._takes_ids and record.get("input_ids") is not None:
             self.used["input_ids"] = None
-            ids = ids_of(record | {"input_ids": as_list(record["input_ids"])}, self._tokenizer)
+            row = found.value if isinstance(found.value, Row) else record | {"input_ids": as_list(record["input_ids"])}
+            ids = ids_of(row, self._tokenizer)
         else:
             ids = self._encode(record)
         if not len(ids):
@@ -219,12 +237,17 @@ class PromptReader:
         """In input that has no prompts as such, as its first record shows, the text is the prompt."""
         options = self._records.options
         names = {role_of(name): name for name in record}
-        has_prompt = not _ASKING_ROLES.isdisjoint([*names, *options.fields])
+        asking = [role for role in _ASKING_ROLES if role in names or role in options.fields]
         text = names.get("text") or names.get("input")
-        if self._is_plain_text is None and (has_prompt or text):
-            self._is_plain_text = not has_prompt
-        if self._is_plain_text and text and not has_prompt:
+        if self._is_plain_text is None and (asking or text):
+            self._is_plain_text = not asking
+        if self._is_plain_text and text and not asking:
             return dataclasses.replace(options, fields={**options.fields, "prompt": text})
+        if not options.fields and all(value is None or role_of(name) not in asking for name, value in record.items()):
+            remedy = "Fill it in, or name its field with --field prompt=NAME."
+            if "input_ids" in record:
+                remedy = "To use its input_ids, leave out --field, --chat and the options for chats."
+            raise DataError(f"the record has no value for a prompt; its fields are {brief(list(record), 200)}", remedy)
         return options
 
     def _render(self, chat: Chat) -> str:

@@ -23,6 +23,7 @@ class State(msgspec.Struct):
     Attributes:
         settings: all that the output depends on, by the name that a message gives it.
         date: what a template that asks for the time is told.
+        default_budget: the `max_batch_tokens` of the first run that was given none.
         stretches, prompts: how many are done.
         size, checksum: of their lines.
         tokens, finish_reasons: the counts in those.
@@ -30,7 +31,7 @@ class State(msgspec.Struct):
 
     seed: int
     date: str
-    max_batch_tokens: int | None = None
+    default_budget: int | None = None
     settings: dict[str, str] = {}
     stretches: int = 0
     prompts: int = 0
