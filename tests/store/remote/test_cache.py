@@ -165,3 +165,11 @@ def test_random_reads_that_keep_fetching_the_same_chunks_are_stopped(tmp_path, m
     with pytest.raises(tw.DataError, match="Give shuffle_block"):
         for start in range(0, 200_000, 2000):
             file[start : start + 1]
+
+
+def test_a_file_that_is_read_forward_comes_in_few_requests(tmp_path):
+    requests = []
+    file = file_in(open_cache(tmp_path, 1 << 26), lambda start, stop: (requests.append(start), DATA[start:stop])[1])
+    file.chunk_bytes = 1 << 14
+    assert b"".join(file[start : start + 1000].tobytes() for start in range(0, len(DATA), 1000)) == DATA
+    assert requests == [0, 1 << 14, 1 << 18, 2 << 18, 3 << 18]

@@ -11,6 +11,7 @@ import tokenway as tw
 from benchmarks.cold import write_documents
 from tests.s3_server import KEY, SECRET
 from tests.store.made_up import plain, rich_store
+from tests.stores import schema_of, write_store
 
 SMALL = 1 << 18
 
@@ -150,3 +151,10 @@ def test_shards_without_their_manifest_are_not_taken_for_megatrons(s3, url):
 def test_a_local_store_takes_the_same_options_and_makes_no_cache(texts, tmp_path):
     assert len(tw.Store.open(texts.path, cache=tmp_path / "cache", cache_bytes=SMALL, storage_options={})) == 900
     assert not (tmp_path / "cache").exists()
+
+
+def test_shards_with_equal_files_share_their_download(s3, tmp_path):
+    local = write_store(tmp_path / "store", [{"input_ids": [5, 6]}] * 6, schema_of("text"), rows_per_shard=2)
+    store = tw.Store.open(s3.upload(local.path, "store"))
+    assert store.locate(np.arange(6))["input_ids"].read().tolist() == [[5, 6]] * 6
+    assert s3.sent(r"\.bin") == 8

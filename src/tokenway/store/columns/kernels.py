@@ -1,4 +1,4 @@
-"""The kernels that look rows up in mapped indexes, and announce them to the disk."""
+"""The kernels that look rows up in mapped indexes, announce them to the disk, and copy them out of a cache."""
 
 from __future__ import annotations
 
@@ -54,3 +54,13 @@ def announce_runs(starts: Array, stops: Array, advice: int) -> None:
         if run + 1 == len(starts) or starts[run + 1] >= stop:
             _madvise(starts[first], stop - starts[first], advice)
             first = run + 1
+
+
+@kernel
+def copy_parts(data: Array, copies: Array, out: Array) -> None:
+    """Each line of `copies` is a start in `data`, a start in `out` and a size."""
+    for part in range(len(copies)):
+        size = copies[part, 2]
+        source, target = data[copies[part, 0] :][:size], out[copies[part, 1] :][:size]
+        for i in range(size):
+            target[i] = source[i]

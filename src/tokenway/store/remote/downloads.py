@@ -2,24 +2,29 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import threading
 import time
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from tokenway.core.errors import DataError
-from tokenway.core.ragged import Array
+from tokenway.core.ragged import Array, Ragged
 from tokenway.store.remote.cache import Cache, key_of
 
 _REQUESTS_AT_ONCE = 32
+_CHUNK_BYTES = 1 << 19  # The least that shuffle_block keeps in use at one place, with 16-bit ids.
 _REQUEST_BYTES = 8 << 20  # Neighbouring chunks come in one request, up to this.
 _AWAITED_BYTES = 256 << 20  # The most that one read holds in memory beside its result.
+_AHEAD_BYTES = 4 << 20  # More would be wasted where an order jumps to another place.
+_FEW_COPIES = 8  # These need no kernel, so that reading a row does not import Numba.
 _POLL_SECONDS = 0.004
 _CLAIM_SECONDS = 30.0  # After this, a process that claimed a chunk is taken to be stuck.
 # The cache thrashes once so many bytes came a second time, and they are so many times what was asked for.
@@ -47,22 +52,37 @@ class RemoteFile:
 
     def __getitem__(self, part: slice) -> Array:
         start, stop, _ = part.indices(self.size)
-        return self.downloads.read([(self, start, max(stop - start, 0))])
+        return self.downloads.read([self], 0, start, max(stop - start, 0))
 
 
 @dataclass(slots=True)
 class _Chunk:
-    """A chunk that a read needs. Each of its `copies` is a start in the chunk, a start in the result, and a size."""
+    """A chunk that a read needs, or that the next is likely to.
+
+    Attributes:
+        copies: int64 `[n, 3]`, each a start in the chunk, a start in the result and a size. None if none is left to make.
+    """
 
     file: RemoteFile
     start: int
     stop: int
     key: int
-    copies: list[tuple[int, int, int]]
+    copies: Array | None
 
-    def copy(self, data: memoryview, out: memoryview) -> None:
-        for source, target, size in self.copies:
-            out[target : target + size] = data[source : source + size]
+    @classmethod
+    def at(cls, file: RemoteFile, start: int, copies: Array | None = None) -> _Chunk:
+        stop = min(start + file.chunk_bytes, file.size)
+        return cls(file, start, stop, key_of(f"{file.identity} {start} {stop}"), copies)
+
+    def copy(self, data: memoryview, out: Array) -> None:
+        assert self.copies is not None
+        if len(self.copies) > _FEW_COPIES:
+            from tokenway.store.columns.kernels import copy_parts
+
+            copy_parts(np.frombuffer(data.toreadonly(), np.uint8), self.copies, out)
+            return
+        for source, target, size in self.copies.tolist():
+            out.data[target : target + size] = data[source : source + size]
 
 
 _Request = Future[dict[int, memoryview]]  # Gives its chunks by key.
@@ -90,31 +110,51 @@ class Downloads:
 
     def __init__(self, cache: Cache, store: str) -> None:
         self.cache, self._store = cache, store
-        self.chunk_bytes = min(1 << (cache.size // 64).bit_length() - 1, 1 << 19)
+        self.chunk_bytes = _power_of_two(min(cache.size // 64, _CHUNK_BYTES))
         self._seen: set[int] = set()
         self._asked_bytes = self._repeated_bytes = 0
 
-    def read(self, runs: Iterable[tuple[RemoteFile, int, int]]) -> Array:
-        """uint8: these runs end to end. Each is a file, a start and a size."""
-        chunks, size = _chunks_of(runs)
-        self._asked_bytes += size
-        out = np.empty(size, np.uint8)
+    def read(self, files: Sequence[RemoteFile], numbers: ArrayLike, starts: ArrayLike, sizes: ArrayLike) -> Array:
+        """uint8: some runs, end to end. Each has its file's number in `files`, a start and a size."""
+        numbers, starts, sizes = np.broadcast_arrays(
+            *(np.array(one, np.int64, ndmin=1) for one in (numbers, starts, sizes))
+        )
+        out = Ragged.from_lengths(np.empty(sizes.sum(), np.uint8), sizes)
+        chunks = _chunks_of(files, numbers, starts, out.offsets)
+        self._asked_bytes += len(out.values)
+        places = max(len([*_neighbours(chunks)]), 8)  # Each gets a share of the cache for what follows it.
+        ahead = _power_of_two(min(self.cache.size // (32 * places), _AHEAD_BYTES))
         patient_until = time.monotonic() + _CLAIM_SECONDS
-        while chunks := [chunk for chunk in chunks if not self._copy_cached(chunk, out.data)]:
-            awaited = self._request(chunks, is_patient=time.monotonic() < patient_until)
+        while chunks := [chunk for chunk in chunks if not self._copy_cached(chunk, out.values)]:
+            awaited = self._request(self._with_following(chunks, ahead), is_patient=time.monotonic() < patient_until)
             if not awaited:  # Other processes are fetching them.
                 time.sleep(_POLL_SECONDS)
                 continue
             # Straight from the answers, so that a read ends even if the cache is too small for it.
             for request in as_completed(awaited):
                 for chunk in awaited.pop(request):
-                    chunk.copy(request.result()[chunk.key], out.data)
-                    chunk.copies = []
-            chunks = [chunk for chunk in chunks if chunk.copies]
+                    chunk.copy(request.result()[chunk.key], out.values)
+                    chunk.copies = None
+            chunks = [chunk for chunk in chunks if chunk.copies is not None]
             patient_until = time.monotonic() + _CLAIM_SECONDS
-        return out
+        return out.values
 
-    def _copy_cached(self, chunk: _Chunk, out: memoryview) -> bool:
+    def _with_following(self, chunks: list[_Chunk], ahead: int) -> list[_Chunk]:
+        """Where a file is being read forward, the next chunks too, up to a multiple of `ahead` bytes.
+
+        A request costs as much CPU time as a megabyte of its answer.
+        """
+        wanted: dict[int, _Chunk] = {}
+        for run in _neighbours(chunks):
+            file, start = run[0].file, run[0].start
+            wanted |= {chunk.key: chunk for chunk in run}
+            if start and _Chunk.at(file, start - file.chunk_bytes).key in self._seen:
+                stop = min(run[-1].stop + -run[-1].stop % ahead, file.size)
+                following = (_Chunk.at(file, at) for at in range(run[-1].stop, stop, file.chunk_bytes))
+                wanted |= {chunk.key: chunk for chunk in following}
+        return list(wanted.values())
+
+    def _copy_cached(self, chunk: _Chunk, out: Array) -> bool:
         if (entry := self.cache.get(chunk.key)) is None:
             return False
         chunk.copy(entry.data, out)
@@ -144,7 +184,8 @@ class Downloads:
                 request = requests.pool.submit(self._download, neighbours, requests)
                 requests.by_key |= {chunk.key: request for chunk in neighbours}
                 awaited[request] = neighbours
-        return awaited
+        needed = {request: [one for one in its if one.copies is not None] for request, its in awaited.items()}
+        return {request: its for request, its in needed.items() if its}
 
     def _download(self, chunks: list[_Chunk], requests: _Requests) -> dict[int, memoryview]:
         try:
@@ -172,23 +213,24 @@ class Downloads:
             self._seen.clear()
 
 
-def _chunks_of(runs: Iterable[tuple[RemoteFile, int, int]]) -> tuple[list[_Chunk], int]:
-    """The chunks that the runs touch, in the files' order; and the runs' total size."""
-    copies: dict[RemoteFile, dict[int, list[tuple[int, int, int]]]] = defaultdict(lambda: defaultdict(list))
-    done = 0
-    for file, start, size in runs:
-        number, offset = divmod(start, file.chunk_bytes)
-        while size:
-            part = min(size, file.chunk_bytes - offset)
-            copies[file][number].append((offset, done, part))
-            number, offset, done, size = number + 1, 0, done + part, size - part
-    chunks = []
-    for file, by_number in copies.items():
-        for number in sorted(by_number):
-            start = number * file.chunk_bytes
-            stop = min(start + file.chunk_bytes, file.size)
-            chunks.append(_Chunk(file, start, stop, key_of(f"{file.identity} {start} {stop}"), by_number[number]))
-    return chunks, done
+def _power_of_two(most: int) -> int:
+    return 1 << max(most.bit_length() - 1, 0)
+
+
+def _chunks_of(files: Sequence[RemoteFile], numbers: Array, starts: Array, targets: Array) -> list[_Chunk]:
+    """The chunks that some runs touch, in order. Run `i` fills the result from `targets[i]` to `targets[i + 1]`."""
+    widths = np.array([file.chunk_bytes for file in files], np.int64)[numbers]
+    stops, firsts = starts + np.diff(targets), starts // widths
+    counts = np.where(stops > starts, (stops - 1) // widths - firsts + 1, 0)
+    parts = Ragged.from_lengths(np.repeat(np.arange(len(starts)), counts), counts)  # A run has one in each chunk.
+    edges = (firsts[parts.values] + parts.columns) * widths[parts.values]
+    order = np.lexsort((edges, numbers[parts.values]))
+    runs, edges = parts.values[order], edges[order]
+    begins, ends = np.maximum(starts[runs], edges), np.minimum(stops[runs], edges + widths[runs])
+    copies = np.column_stack([begins - edges, targets[runs] + begins - starts[runs], ends - begins])
+    is_first = (np.diff(edges, prepend=-1) != 0) | (np.diff(numbers[runs], prepend=-1) != 0)
+    bounds = itertools.pairwise([*np.flatnonzero(is_first).tolist(), len(runs)])
+    return [_Chunk.at(files[numbers[runs[first]]], int(edges[first]), copies[first:stop]) for first, stop in bounds]
 
 
 def _neighbours(chunks: list[_Chunk]) -> Iterator[list[_Chunk]]:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator
 
+import numpy as np
+
 from tokenway.core.errors import DataError
 from tokenway.core.files.urls import Stat, Url, UrlError
 from tokenway.core.ragged import Array
@@ -59,8 +61,8 @@ class RemoteMegatron(ForeignContents):
             return
         if step > data.chunk_bytes:
             data = RemoteFile(self._downloads, data.identity, data.size, SAMPLE_BYTES // 8, data.download)
-        starts = range(0, data.size, step)
-        yield self._downloads.read((data, start, min(SAMPLE_BYTES, data.size - start)) for start in starts)
+        starts = np.arange(0, data.size, step)
+        yield self._downloads.read([data], 0, starts, np.minimum(data.size - starts, SAMPLE_BYTES))
 
     def _file(self, url: Url) -> RemoteFile:
         opened = url.stat()

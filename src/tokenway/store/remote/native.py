@@ -53,7 +53,8 @@ class RemoteContents(NativeContents):
     def tokenizer_files(self) -> dict[str, bytes]:
         folder, listed = self.manifest.tokenizer["folder"], self.manifest.tokenizer_files
         files = [self._whole(f"{folder}/{name}", facts) for name, facts in listed.items()]
-        contents = Ragged.from_lengths(self._downloads.read((f, 0, f.size) for f in files), [*map(len, files)])
+        sizes = [file.size for file in files]
+        contents = Ragged.from_lengths(self._downloads.read(files, range(len(files)), 0, sizes), sizes)
         return {name: data.tobytes() for name, data in zip(listed, contents, strict=True)}
 
     def _reader(self, name: str, dtype: str) -> Sharded:
@@ -62,12 +63,9 @@ class RemoteContents(NativeContents):
         return RemoteSharded(rows, open_columns, functools.partial(self._data, name), dtype)
 
     def _recorded_counts(self, shards: Array, rows: Array) -> Array:
-        places = zip(shards.tolist(), rows.tolist(), strict=True)
-        return (
-            self._downloads.read((self._data(ROW_FACTS, s), 8 * row + 4, 4) for s, row in places)
-            .view("<i4")
-            .astype(int)
-        )
+        shards, numbers = np.unique(shards, return_inverse=True)
+        files = [self._data(ROW_FACTS, shard) for shard in shards.tolist()]
+        return self._downloads.read(files, numbers, 8 * rows + 4, 4).view("<i4").astype(np.int64)
 
     def _open_columns(self, name: str, dtype: np.dtype, shards: Sequence[int]) -> list[Column]:
         rows = [self.manifest.shards[shard].rows for shard in shards]
@@ -75,7 +73,7 @@ class RemoteContents(NativeContents):
             lengths = Ragged.from_lengths(2 * np.array(rows, np.int32), [1] * len(rows))
         else:
             indexes = [self._index_file(name, dtype, shard) for shard in shards]
-            read = self._downloads.read((index, _LENGTHS, index.size - _LENGTHS) for index in indexes)
+            read = self._downloads.read(indexes, range(len(rows)), _LENGTHS, 4 * np.array(rows))
             lengths = Ragged.from_lengths(read.view("<i4"), rows)
         columns = []
         for shard, own in zip(shards, lengths, strict=True):

@@ -60,9 +60,9 @@ class RemoteSharded(Sharded):
 
     def _fetch(self, places: Spans) -> Spans:
         shards, starts = np.divmod(places.addresses, _SHARD_BYTES)
-        sizes = places.lengths * self.dtype.itemsize
-        runs = zip(map(self._file, shards.tolist()), starts.tolist(), sizes.tolist(), strict=True)
-        values = self._file(0).downloads.read(runs).view(self.dtype)
+        shards, numbers = np.unique(shards, return_inverse=True)
+        files, sizes = [self._file(shard) for shard in shards.tolist()], places.lengths * self.dtype.itemsize
+        values = self._file(0).downloads.read(files, numbers, starts, sizes).view(self.dtype)
         return Spans.of(Ragged.from_lengths(values, places.lengths))
 
     def _opened(self, shards: Sequence[int]) -> list[Column]:
