@@ -17,6 +17,7 @@ NAMES = (
     "scale",
     "loader",
     "cold",
+    "bucket",
     "collate",
     "pack",
     "curate",

@@ -73,6 +73,8 @@ def stores(store: tw.Store, tok: tw.Tokenizer) -> None:
 
     assert_type(tw.Store.open("folder", split="valid", dtype="uint16"), tw.Store)
     assert_type(store[0]["input_ids"], Array)
+    assert_type(tw.Store.open("s3://bucket/store", cache="folder", cache_bytes=10**9, storage_options={}), tw.Store)
+    tw.Store.open("s3://bucket/store", cache_bytes="1GB")  # type: ignore[arg-type]
     tw.Store.open("folder", seperator=0)  # type: ignore[call-arg]
     tw.Store.open("folder", dtype="float32")  # type: ignore[arg-type]
 

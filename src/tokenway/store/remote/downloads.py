@@ -60,7 +60,7 @@ class _Chunk:
     """A chunk that a read needs, or that the next is likely to.
 
     Attributes:
-        copies: int64 `[n, 3]`, each a start in the chunk, a start in the result and a size. None if none is left to make.
+        copies: int64 `[n, 3]`, each a start in the chunk, a start in the result and a size. None once they are made.
     """
 
     file: RemoteFile
