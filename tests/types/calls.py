@@ -100,6 +100,8 @@ def views(store: tw.Store) -> None:
     tw.pack(store, overflow="wrap")  # type: ignore[arg-type]
     tw.pack(ROWS, align={"weights": "output"})  # type: ignore[dict-item]
     tw.mix([store], weights="even")  # type: ignore[arg-type]
+    assert_type(tw.mix([train, valid], by="tokens", phases=[(90, [1, 1]), (10, [0, 1])]).table(500)[0].epochs, float)
+    tw.mix([store], by="bytes")  # type: ignore[arg-type]
     tw.windows(store, "1024")  # type: ignore[arg-type]
     tw.split(store, share=0.1)  # type: ignore[call-arg]
     tw.subset(store, 5)  # type: ignore[arg-type]
@@ -124,6 +126,10 @@ def batches(store: tw.Store, model: torch.nn.Module) -> None:
     assert_type(next(iter(tw.Loader(store, 8, return_tensors="pt")))["input_ids"], torch.Tensor)
     assert_type(next(iter(tw.Loader(store, 8, pin_memory=True)))["input_ids"], torch.Tensor)
     loader.load_state_dict(loader.state_dict())
+    loader.load_state_dict(loader.state_dict(), remix=True)
+    assert_type(tw.Loader(store, shuffle_block=100_000).trace(1200)[0].origins[0].line, int | None)
+    tw.Loader(store, shuffle_block="1GB")  # type: ignore[call-overload]
+    loader.trace("1200")  # type: ignore[arg-type]
     assert_type(next(iter(tw.Loader(store, accumulation=4))).ends_step, bool)
     tw.TrainerMixin(model, train_dataset=store, loader_options={"max_tokens": 4096})
     tw.TrainerMixin(model, loader_options={"max_tokens": "many"})  # type: ignore[arg-type]

@@ -228,3 +228,23 @@ def test_packs_for_a_masked_language_model(tmp_path):
     made = trained(hf.Trainer, tmp_path, packs, net=net, more={"loader_options": options})
     assert made.seen[0]["attention_mask"].ndim == 4 and np.isfinite(logged(made)).all()
     assert made.predict(packs).label_ids.shape[0] == len(packs)
+
+
+def test_a_resume_under_another_mix_in_blocks_and_the_rows_of_a_logged_step(tmp_path):
+    rows, options = numbered(100), {"shuffle_block": 16}
+    old, new = tw.mix([rows[:30], rows[30:60]]), tw.mix([rows[60:], rows[:30]], [1, 1], size=60)
+    arguments = {"gradient_accumulation_steps": 2, "save_strategy": "steps", "save_steps": 3, "data_seed": 5}
+    first = trained(hf.Trainer, tmp_path, old, max_steps=3, more={"loader_options": options}, **arguments)
+    arguments |= {"resume": tmp_path / "checkpoint-3", "max_steps": 7}
+    with pytest.raises(tw.DataError, match="remix=True"):
+        trained(hf.Trainer, tmp_path, new, more={"loader_options": options}, **arguments)
+    second = trained(hf.Trainer, tmp_path, new, more={"loader_options": options, "remix": True}, **arguments)
+    seen = [ids[0] for made in (first, second) for batch in ids_seen(made) for ids in batch]
+    assert len(set(seen)) == len(seen) == 56 and sum(row >= 60 for row in seen) == 16
+    untrained = trainer(
+        hf.Trainer, tmp_path, old, more={"loader_options": options}, gradient_accumulation_steps=2, data_seed=5
+    )
+    for made, step in [(first, 1), (untrained, 3), (second, 4), (second, 7)]:
+        assert [row.read()["input_ids"][0] for row in made.trace(step)] == seen[8 * step - 8 : 8 * step]
+    with pytest.raises(tw.DataError, match="step"):
+        second.trace(3)
