@@ -21,6 +21,7 @@ NAMES = (
     "collate",
     "pack",
     "curate",
+    "shuffling",
     "finetune",
     "formats",
     "sample",

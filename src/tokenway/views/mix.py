@@ -198,14 +198,15 @@ class Mix(Combined):
         return sum(count * source.tokens // len(source) for source, count in pairs if count)
 
     def new_course(self, number: int, block: int, loader_seed: int | None) -> Course:
-        """For a source that has given no row yet. It gets the largest share of `block` that it has of any phase."""
+        """For a source that has given no row yet. It keeps its part of `block` for the whole run."""
         seed = seed_for("mix", self._seed, 2 * number + 1)
         if loader_seed is not None:
             seed ^= seed_for("mix", loader_seed, 2 * number)
-        share = max(block * counts[number] // sum(counts) for counts in self.phase_counts)
-        if block and not self.counts[number]:  # A remix may give it a weight.
-            share = block // len(self.counts)
-        return Course(seed, max(share, 1) if block else 0)
+        if not block:
+            return Course(seed)
+        # Half goes by the largest weight in any phase. Half goes evenly, since a remix may raise a small weight.
+        by_weight = max(block * counts[number] // sum(counts) for counts in self.phase_counts)
+        return Course(seed, max((by_weight + block // len(self.counts)) // 2, 1))
 
     def courses_at(
         self, epoch: int, position: int, put_off: Array | None = None, loader_seed: int | None = None
@@ -267,7 +268,7 @@ class Mix(Combined):
 
     def _identity(self) -> list[object]:
         counts = self.phase_counts if self.has_phases else self.counts
-        identity = ["mix", [source.fingerprint for source in self._sources], counts, self._seed]
+        identity: list[object] = ["mix", [source.fingerprint for source in self._sources], counts, self._seed]
         return [*identity, self._arrangement] if self._arrangement else identity
 
     def _reshuffle(self, number: int, loader_seed: int) -> Reshuffle:

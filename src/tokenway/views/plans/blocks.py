@@ -39,7 +39,7 @@ def shuffled_in_blocks(positions: Array, size: int, tokens: int, block: int, see
     places, turns = np.divmod(positions, count)
     stripes = stripe_of_turn[turns]
     sizes, firsts = all_sizes[stripes], (np.cumsum(all_sizes) - all_sizes)[stripes]
-    key = derive_key(np.int64(seed), np.asarray(epoch, np.int64))
+    key = _key(seed, epoch)
 
     # The stripes move to their next windows at different times, so that data is needed at an even rate.
     window = -(-min(block, size) // count)
@@ -61,7 +61,7 @@ def shuffled_in_blocks(positions: Array, size: int, tokens: int, block: int, see
 def shuffled_among_neighbours(places: Array, size: int, group: int, seed: int, epoch: int) -> Array:
     """The rows at `places` of a permutation of `range(size)` that only shuffles each `group` of consecutive rows."""
     starts = places // group * group
-    numbers = _shuffle_number(derive_key(np.int64(seed), epoch), starts)
+    numbers = _shuffle_number(_key(seed, epoch), starts)
     return starts + shuffled(places - starts, np.minimum(size - starts, group), seed, numbers)
 
 
@@ -72,6 +72,10 @@ def stripe_keys(positions: Array) -> Array:
     it is sorted and cut into 2, 4 or 8 equal parts, each part has the same stripes as in any other stretch.
     """
     return _REVERSED[positions % len(_REVERSED)]
+
+
+def _key(seed: int, epoch: int | Array) -> tuple[Array, Array]:
+    return derive_key(np.array([seed], np.int64), np.array(epoch, np.int64, ndmin=1))
 
 
 def _shuffle_number(key: tuple[Array, Array], names: Array) -> Array:
