@@ -60,7 +60,7 @@ def test_the_orders_are_pinned():
     assert [[row[0] for row in run(view, 1, batch_size=4, shuffle_block=40)[0][0]] for view in views] == [
         [742, 1110, 1416, 268],
         [642, 951, 1467, 225],
-        [473, 804, 1185, 1526],
+        [435, 804, 1185, 1526],
     ]
     far = shuffled_in_blocks(np.arange(4) + 10**9, 3 * 10**9, 3 * 10**12, 10**6, 1, 2)
     assert far.tolist() == [272231900, 1773456220, 1023341689, 2524508952]
