@@ -1,9 +1,12 @@
+import itertools
+
 import numpy as np
 import pytest
 
 import tokenway as tw
 from benchmarks.pack import LengthsOnly, best_fit_decreasing
 from tests.made_up import counting, made_up, plain, tokens_of
+from tokenway.views.plans.neighbours import pack_neighbours
 
 
 def test_packing_loses_and_doubles_no_token():
@@ -82,3 +85,17 @@ def test_positions_beside_lengths_leave_the_first_releases_fingerprints():
     ]
     assert tw.Loader(rows).state_dict()["data"] == "40e33794a986351a"
     assert tw.collate(rows)["cu_seq_lens_q"].tolist() == [0, 2, 5, 7]
+
+
+@pytest.mark.parametrize("length", [1, 63, 64, 500, 4096])
+def test_neighbours_fill_a_pack_as_well_as_any_choice_of_them_could(length):
+    rng = np.random.default_rng(length)
+    for _ in range(20):
+        sizes = rng.integers(1, length + 1, 8)  # So few that all are searched.
+        plan = pack_neighbours(sizes, np.arange(8), length, 8 * length).tolist()
+        assert sorted(itertools.chain(*plan)) == list(range(8))
+        for number, members in enumerate(plan):
+            first, *others = sorted(itertools.chain(*plan[number:]))
+            choices = (chosen for count in range(8) for chosen in itertools.combinations(others, count))
+            totals = (sizes[[first, *chosen]].sum() for chosen in choices)
+            assert members[0] == first and sizes[members].sum() == max(total for total in totals if total <= length)

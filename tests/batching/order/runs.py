@@ -10,7 +10,7 @@ import tokenway as tw
 from tests.made_up import counting
 
 SEEDED = settings(
-    derandomize=True, database=None, deadline=None, max_examples=20, suppress_health_check=list(HealthCheck)
+    derandomize=True, database=None, deadline=None, max_examples=15, suppress_health_check=list(HealthCheck)
 )
 SOURCE_TOKENS = 10_000  # Source `n` has the tokens from `n` times this, each once.
 

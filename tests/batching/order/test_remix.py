@@ -121,6 +121,16 @@ def test_a_mix_that_is_shorter_than_the_position_starts_the_next_epoch():
     assert [use.drawn_rows for use in loader.rows.table(160)] == [38 + 30, 62 + 30]
 
 
+@pytest.mark.parametrize("options", [{}, {"shuffle": False}, {"shuffle_block": 12}])
+@pytest.mark.parametrize("name", ["packs", "windows"])
+def test_rows_that_were_loaded_alone_go_on_in_a_mix(name, options):
+    alone, other = (VIEWS[name](rows) for rows in sources(1, 2))
+    unbroken = flat(run(alone, 100, batch_size=1, **options)[0])
+    saved = run(alone, 40, batch_size=1, **options)[1]
+    mixed = flat(run(tw.mix([other, alone], [1, 1]), 80, saved, remix=True, batch_size=1, **options)[0])
+    assert of_source(mixed, 1)[:30] == unbroken[40:70]
+
+
 def test_a_batch_order_tells_the_dataset_of_a_remix():
     saved, new = run(tw.mix(sources(0, 1)), 3, batch_size=4)[1], tw.mix(sources(1, 2))
     sampler = tw.BatchOrder(new, 4)

@@ -196,6 +196,12 @@ def test_what_cannot_be_kept_to_a_block_is_refused(make, options, message):
         tw.Loader(make(documents(0, 50)), **{"shuffle_block": 8} | options)
 
 
+def test_lengths_are_refused_for_rows_that_are_made_anew():
+    packs = tw.pack(documents(0, 50), 8)
+    with pytest.raises(tw.DataError, match="Leave out lengths"):
+        tw.BatchOrder(packs, lengths=[8] * len(packs), shuffle_block=8)
+
+
 def test_a_state_is_refused_with_another_block():
     state = tw.Loader(numbered(9), shuffle_block=4).state_dict()
     for block in (None, 5):

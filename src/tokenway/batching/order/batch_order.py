@@ -74,20 +74,14 @@ class BatchOrder(Cursor):
         if given is None and view is None and (settings.max_tokens or settings.group_by_length or settings.balance):
             raise DataError("max_tokens, group_by_length and balance need the rows' lengths", "Give lengths.")
 
-        if (
-            given is not None
-            and view is not None
-            and settings.block
-            and view.regrouped().fingerprint != view.fingerprint
-        ):
-            raise DataError("shuffle_block makes these rows anew, so their lengths change", "Leave out lengths.")
-        self._size, self._lengths, self._is_padded = size, given, bool(padded)
-        self._dataset = view
+        self._dataset, self._size, self._lengths, self._is_padded = view, size, given, bool(padded)
         super().__init__(view.regrouped() if view is not None and settings.block else view, settings)
         self._start = (self.epoch, self.position)
 
     def _describe(self, view: View | None) -> Rows:
-        given, size = self._lengths, self._size if view is None else len(view)
+        given, is_padded, size = self._lengths, self._is_padded, self._size if view is None else len(view)
+        if given is not None and view is not self._dataset:
+            raise DataError("shuffle_block or a remix changes these rows, and so their lengths", "Leave out lengths.")
 
         def measure(rows: Array, epoch: int) -> Array:
             if given is not None:
@@ -96,7 +90,7 @@ class BatchOrder(Cursor):
             return view.sizes(rows, epoch).sum(axis=0)
 
         def cost(rows: Array, epoch: int) -> Array:
-            if given is not None or view is None or not self._is_padded:
+            if given is not None or view is None or not is_padded:
                 return measure(rows, epoch)
             sizes = view.sizes(rows, epoch)
             return view.longest(sizes, rows, epoch) * view.most_lines  # A pair's sides are padded alike.
@@ -111,7 +105,7 @@ class BatchOrder(Cursor):
         def turns(positions: Array, epoch: int) -> Array:
             return positions if view is None else view.stripe_turns(positions, epoch)
 
-        return Rows(size, permute, measure, cost, self._is_padded, has_filler=False, stripe_turns=turns)
+        return Rows(size, permute, measure, cost, is_padded, has_filler=False, stripe_turns=turns)
 
     def _fingerprint(self) -> str | None:
         if self._lengths is not None and self._settings.group_by_length:

@@ -5,22 +5,20 @@ from __future__ import annotations
 import abc
 import contextlib
 import copy
-import dataclasses
 import json
 from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from tokenway.batching.order.ahead import check_cache
 from tokenway.batching.order.order import Order, OrderSettings, Rows
-from tokenway.batching.order.remix import Progress, progress_alone, progress_of_mix, take_over
+from tokenway.batching.order.remix import remix_from, sources_now
 from tokenway.core.errors import DataError, check_int
 from tokenway.views.epochs import is_called_from
 from tokenway.views.mix import Mix
-from tokenway.views.plans.course import Arrangement, Remix, SourceState, rows_consumed
+from tokenway.views.plans.course import Arrangement, Progress, Remix, rows_consumed
 from tokenway.views.view import View
 
 if TYPE_CHECKING:
-    from tokenway.batching.order.state import State
     from tokenway.batching.order.trace import TracedRow
 
 T = TypeVar("T")
@@ -138,11 +136,12 @@ class Cursor(abc.ABC):
                 cause = f"the state was saved with {name} {theirs!r}, and here it is {ours!r}"
                 remedy = "Use the same data and order, or start afresh without the state."
                 if name in ("rows", "data"):
-                    remedy += _REMIX * isinstance(self._given, Mix) + _SPLIT_BY_ROW
+                    remedy += _REMIX if isinstance(self._given, Mix) else ""
+                    remedy += _SPLIT_BY_ROW
                 raise DataError(cause, remedy)
         position = check_int("the state's position", saved.position, 0, saved.rows)
         if is_new_mix:
-            new_remix = self._remix_from(saved, progress)
+            new_remix = remix_from(saved, progress, self._given, self._settings, self._describe)
             self._resume_at(new_remix, new_remix.epoch, new_remix.position, 0)
             return
         if position and saved.megatron != own.megatron:
@@ -180,38 +179,6 @@ class Cursor(abc.ABC):
             self._arrange(remix)
         self._is_resumed, self._has_delivered, self._was_set = True, False, False
 
-    def _remix_from(self, saved: State, progress: Progress | None) -> Remix:
-        mix, order = self._given, self._order
-        if not isinstance(mix, Mix):
-            remedy = "Give a mix, even of one source. Make packs, windows and slices of the sources, not of the mix."
-            raise DataError("remix=True needs rows that come straight from mix", remedy)
-        if saved.megatron:
-            raise DataError("megatron-cyclic leaves no place in each source to go on from", "Start afresh.")
-        if saved.accumulated:
-            cause = "the state was saved within an optimizer step, so the mix can't change there"
-            raise DataError(cause, "Use a state saved where ends_step is true.")
-        sources = progress.sources if progress else (self._source_alone(mix, saved),)
-        # The saved epochs' length is known only as far as this loader drops the same rows.
-        epoch_rows = saved.rows - (saved.rows % order.step_size if self._settings.drop_last else 0)
-        consumed = rows_consumed(progress.remix if progress else None, saved.epoch, saved.position, epoch_rows)
-        epoch, position = saved.epoch, order.group_start(saved.position)
-        if saved.position >= order.size or position >= order.end(position):
-            epoch, position = epoch + 1, 0
-        return Remix(epoch, position, consumed, *take_over(mix, sources, order))
-
-    def _source_alone(self, mix: Mix, saved: State) -> SourceState:
-        """The source of `mix` that a state with no sources was saved from."""
-        source = next((one for one in mix.sources if one.fingerprint == saved.data and not isinstance(one, Mix)), None)
-        if source is None:
-            cause = "the state lists no sources, and its rows are not a source of this mix"
-            remedy = (
-                "Packs, windows and slices of a mix can't be remixed. If release 0.1.0 saved the state from a mix, "
-                "load it with that mix and save it again."
-            )
-            raise DataError(cause, remedy)
-        settings = dataclasses.replace(self._settings, group_by_length=saved.group, drop_last=False)
-        return progress_alone(source, Order(self._describe(source), settings), saved.epoch, saved.position)
-
     def _data(self, remix: Remix | None) -> str | None:
         """A remix shows here too, so that nothing can go on from such a state without its `sources`."""
         return f"{self._fingerprint()}, remixed" if remix else self._fingerprint()
@@ -224,7 +191,7 @@ class Cursor(abc.ABC):
         remix = self._arrangement.remix
         state = {**place, **self._order.identity(), "data": self._data(remix), "megatron": shape}
         if isinstance(self._given, Mix) and isinstance(self._view, Mix):
-            sources = progress_of_mix(self._given, self._view, self._order, epoch, position)
+            sources = sources_now(self._given, self._view, self._order, epoch, position)
             state["sources"] = json.dumps(Progress(sources + (remix.removed if remix else ()), remix))
         return state
 

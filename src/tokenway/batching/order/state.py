@@ -8,8 +8,8 @@ from typing import Annotated
 
 import msgspec
 
-from tokenway.batching.order.remix import Progress
 from tokenway.core.errors import DataError, brief
+from tokenway.views.plans.course import Progress
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 

@@ -89,6 +89,13 @@ class Remix(NamedTuple):
     removed: tuple[SourceState, ...]
 
 
+class Progress(NamedTuple):
+    """What the state of a mix holds as `sources`: each as it is now, and the last remix, if there was one."""
+
+    sources: tuple[SourceState, ...]
+    remix: Remix | None = None
+
+
 def rows_consumed(remix: Remix | None, epoch: int, position: int, epoch_rows: int) -> int:
     """The rows that a run has delivered at a position, where each epoch since any remix had `epoch_rows`."""
     here = epoch * epoch_rows + position
