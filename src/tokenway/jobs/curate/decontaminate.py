@@ -51,7 +51,10 @@ def decontaminate(
     source, sets, n = as_view(rows, kind, extras, align), _held_out_sets(against), check_int("n", n, 1, 2**31 - 1)
     for view in (source, *sets):
         check_whole_rows(view, "decontaminate")
-    check_same_tokens([source, *sets])
+    try:
+        check_same_tokens([source, *sets])
+    except DataError as error:
+        raise DataError("the same ids stand for other tokens in the rows", error.remedy, "against") from None
     sequences, row_of_sequence = _read(sets)
     is_own = ~covered_by(added_pieces([source, *sets]), sequences.values)
     ngrams = NGrams(sequences, is_own, n)

@@ -3,6 +3,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 from tokenway.jobs.prepare.functions.given import GivenFunction
 
@@ -105,3 +106,13 @@ def test_another_process_agrees(fingerprint, tmp_path):
     script = f"from {GivenFunction.__module__} import *; print(GivenFunction('where', '0/f.py:keep').fingerprint)"
     env = os.environ | {"PYTHONHASHSEED": "1"}
     assert subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, env=env, text=True).strip() == expected
+
+
+def test_a_model_counts_by_its_weights():
+    def scorer(weight):
+        model = torch.nn.Linear(1, 1, bias=False).requires_grad_(False)
+        model.weight.fill_(weight)
+        return lambda record: model(torch.tensor([record["x"]])) > 0
+
+    one, same, other = (GivenFunction("where", function).fingerprint for function in [*map(scorer, (1, 1, 2))])
+    assert one == same != other

@@ -1,3 +1,4 @@
+import functools
 import json
 import pickle
 import random
@@ -143,6 +144,19 @@ def test_a_file_and_its_neighbours_reach_a_process_that_has_neither(tmp_path, co
     assert "Filtered out 8 records" in command("prepare", write(tmp_path / "a.jsonl"), *flags, f"{tmp_path}/f.py:keep")
     with pytest.raises(tw.DataError, match="Did you mean 'keep'"):
         GivenFunction("where", f"{tmp_path}/f.py:keeps")
+
+
+def test_what_cannot_be_pickled_must_be_made_by_each_worker():
+    class Guarded:
+        @functools.cached_property
+        def lock(self):
+            return threading.Lock()
+
+        def __call__(self, record):
+            return not self.lock.locked()
+
+    keep = GivenFunction("where", Guarded())
+    assert pickle.loads(pickle.dumps(keep))({})
     lock = threading.Lock()
     with pytest.raises(tw.DataError, match="can't be sent to the workers"):
         pickle.dumps(GivenFunction("where", lambda record: lock))

@@ -21,6 +21,8 @@ from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleTy
 
 import xxhash
 
+from tokenway.core.ragged import on_host
+
 _PLAIN = (type(None), bool, int, float, complex, str)
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
@@ -79,6 +81,8 @@ class Fingerprint:
                 return [value.__module__.partition(".")[0], value.__qualname__]
             case ModuleType():
                 return [_members(value) if self._is_own(value.__name__) else value.__name__]
+        if isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):  # Its pickle holds an address.
+            return [on_host(value)]
         return _state(value)
 
     def _function(self, function: FunctionType) -> list[object]:
@@ -106,7 +110,7 @@ class Fingerprint:
     def _is_own(self, name: str) -> bool:
         """Whether a module is the caller's: one that is not installed, or is of the given function's package."""
         module, package = sys.modules.get(name), name.partition(".")[0]
-        file = getattr(module, "__file__", None) or ""
+        file = getattr(module, "__file__", None) or getattr(sys.modules.get(package), "__file__", None) or ""
         if {"site-packages", "dist-packages"} & {*Path(file).parts}:
             return package == self._package != "tokenway"
         if (

@@ -20,6 +20,7 @@ from tokenway.sources.options import RecordFunction
 from tokenway.sources.readers.rewriting import UnsteadyError
 
 _CHECKED_CALLS = 32
+_MAKE_IN_HELPER = "Make that object inside a helper with functools.cache, so that each worker makes its own."
 _CACHED = type(functools.cache(len))
 
 
@@ -35,7 +36,10 @@ class GivenFunction:
             function = _load(option, function)
         if not callable(function):
             raise DataError(f"{option} is {brief(function)}", "Give a function of one record, or FILE.py:NAME.")
-        found = Fingerprint(function)
+        try:
+            found = Fingerprint(function)
+        except RecursionError:
+            raise DataError(f"{option} uses an object that is nested too deeply to compare", _MAKE_IN_HELPER) from None
         self.fingerprint, self._modules = found.digest, found.modules
         self._option, self._function, self._calls_to_check = option, function, _CHECKED_CALLS
 
@@ -62,8 +66,7 @@ class GivenFunction:
         try:
             _Pickler(contents := io.BytesIO()).dump(self._function)
         except (pickle.PicklingError, TypeError) as error:
-            remedy = "Make that object inside a helper with functools.cache, so that each worker makes its own."
-            raise DataError(f"{self._option} can't be sent to the workers: {error}", remedy) from None
+            raise DataError(f"{self._option} can't be sent to the workers: {error}", _MAKE_IN_HELPER) from None
         finally:
             for module in added:
                 cloudpickle.unregister_pickle_by_value(module)
@@ -76,6 +79,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         by_value = {"__main__", *cloudpickle.list_registry_pickle_by_value()}
         if type(value) is _CACHED and value.__module__ in by_value:
             return _cached, (value.__wrapped__, value.cache_parameters())
+        if type(value) is functools.cached_property:  # In Python 3.11 it holds a lock.
+            return functools.cached_property, (value.func,), {"attrname": value.attrname}
         return super().reducer_override(value)
 
 
