@@ -218,7 +218,7 @@ def curating(store: tw.Store) -> None:
     tw.dedup(store, n=13)  # type: ignore[call-arg]
     assert_type(tw.decontaminate(store, [store, tw.dedup(ROWS)], n=8).too_short, int)
     tw.decontaminate(store, ["a question"])  # type: ignore[list-item]
-    assert_type(tw.build("recipe.yaml", prepare=False).counts, list[int])
+    assert_type(tw.build("recipe.yaml", prepare=False).table()[0].epochs, float)
     tw.build("recipe.yaml", overwrite=True)  # type: ignore[call-arg]
 
 

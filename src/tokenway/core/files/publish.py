@@ -41,6 +41,10 @@ class _Journal(msgspec.Struct):
     blocker: _Inside | None
 
 
+class BusyError(DataError):
+    """Another job holds the lock on this output."""
+
+
 class Draft:
     """Output for `folder`, which is written to `path` in a hidden folder there. One job at a time holds it.
 
@@ -111,7 +115,7 @@ class Draft:
             raise DataError(cause, "Choose another out.", str(self.folder)) from None
         cleanup.callback(os.close, descriptor)
         if not _take_lock(descriptor, lock):
-            raise DataError("another job is writing here", "Wait for it, or choose another out.", str(self.folder))
+            raise BusyError("another job is writing here", "Wait for it, or choose another out.", str(self.folder))
         cleanup.callback(remove, lock)
 
     def _write_journal(self, moves: list[tuple[Path, Path]], blocker: Path | None) -> None:

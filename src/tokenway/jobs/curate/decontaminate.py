@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import cast
 
 import numpy as np
@@ -22,6 +22,8 @@ from tokenway.views.inputs import RowsLike, as_view
 from tokenway.views.subset import Masked, losses_without
 from tokenway.views.view import View
 
+HeldOut = View | MappedRows | Iterable[View | MappedRows | Mapping[str, object]]
+
 # Text is boilerplate if enough rows have it: most of them, or some of them and a share of one held-out set.
 _COMMON_ROWS = 10
 _COMMON_SHARE = 0.5
@@ -31,7 +33,7 @@ _COMMON_HELD_OUT_SHARE = 0.1
 @strict_options
 def decontaminate(
     rows: RowsLike,
-    against: RowsLike | Sequence[View | MappedRows],
+    against: HeldOut,
     n: int = 13,
     *,
     kind: KindName | None = None,
@@ -88,7 +90,7 @@ class Decontaminated(Masked):
         self.too_short, self.common = too_short, common
 
 
-def _held_out_sets(against: RowsLike | Sequence[View | MappedRows]) -> list[View]:
+def _held_out_sets(against: HeldOut) -> list[View]:
     is_several = isinstance(against, list | tuple) and against and isinstance(against[0], View | MappedRows)
     try:
         return [as_view(one) for one in cast("Sequence[RowsLike]", against if is_several else [against])]
