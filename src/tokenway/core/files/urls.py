@@ -28,7 +28,8 @@ StorageOptions = Mapping[str, object]
 PATIENCE = 20.0  # Seconds before a request counts as stalled. Each attempt, and each byte to move, adds to it.
 _SLOWEST_RATE = 250_000  # Bytes a second.
 _FIRST_READ, _LARGEST_READ = 1 << 16, 16 << 20
-_REQUESTS_AT_ONCE = 10  # As many as botocore keeps connections for.
+_REQUESTS_AT_ONCE = 10
+_CONNECTIONS = 64  # botocore's own 10 would hold back a store that reads ahead.
 
 # The library that reaches each kind of bucket, and the extra that installs it.
 _BUCKETS = {"s3": ("s3fs", "s3"), "gs": ("gcsfs", "gcs"), "az": ("adlfs", "azure")}
@@ -105,6 +106,9 @@ class Url:
 
     def with_name(self, name: str) -> Url:
         return self.parent / name
+
+    def with_suffix(self, suffix: str) -> Url:
+        return self.with_name(self.stem + suffix)
 
     def absolute(self) -> Url:
         return self
@@ -271,6 +275,8 @@ class Url:
             library, extra = _BUCKETS[self.service]
             import_extra(library, extra, f"A URL that starts with {scheme}://")
             options.setdefault("use_listings_cache", False)  # Other jobs write there too.
+        if self.service == "s3" and isinstance(config := options.get("config_kwargs") or {}, Mapping):
+            options["config_kwargs"] = {"max_pool_connections": _CONNECTIONS, **config}
         if user and self.service == "s3":
             key, _, secret = user.removesuffix("@").partition(":")
             user, options = "", {"key": unquote(key), "secret": unquote(secret)} | options

@@ -8,7 +8,7 @@ import io
 import re
 import sys
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, BinaryIO
+from typing import TYPE_CHECKING, BinaryIO, cast
 
 from tokenway.core.errors import DataError
 from tokenway.core.files.locations import Location
@@ -49,7 +49,7 @@ def open_bytes(
         if not compression and encoding == "utf-8":
             yield file, file.tell
             return
-        stream = _unpacked(file, compression) if compression else file
+        stream = _unpacked(file, compression) if compression else cast(io.BufferedIOBase, file)
         if encoding != "utf-8":
             import pyarrow as pa
 

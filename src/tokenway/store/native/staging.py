@@ -164,16 +164,21 @@ class Staging:
         tokenizer = out / manifest.tokenizer["folder"]
         if tokenizer.is_symlink():
             tokenizer.unlink()
-        for name in manifest.files():
-            (out / name).parent.mkdir(parents=True, exist_ok=True)
+        files = manifest.files()
+        for folder in {name.rpartition("/")[0] for name in files}:
+            (out / folder).mkdir(parents=True, exist_ok=True)
+        for name in files:
             self._find(name).replace(out / name)
         for path in (tokenizer, out):
             sync(path)
 
     def _find(self, name: str) -> Path:
         """On a disk. A job that was stopped while publishing has moved some files on already."""
-        own, hidden = self.scratch.folder, self.scratch.folder.parent
-        return next((folder / name for folder in (own, hidden) if (folder / name).exists()), hidden.parent / name)
+        hidden = self.scratch.folder.parent
+        for folder in (hidden, self.scratch.folder):
+            if (path := folder / name).exists():
+                return path
+        return hidden.parent / name
 
     def _size_of(self, name: str) -> int | None:
         if isinstance(self.out, Url):
