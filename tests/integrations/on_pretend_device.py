@@ -68,6 +68,17 @@ def test_generate_loads_a_model_there_and_gives_the_tokens_of_the_cpu(folder):
     assert tw.generate(folder, folder, PROMPTS, PARAMS, 4, seed=0, n=8) == expected
 
 
+@pytest.mark.parametrize("options", [{"draft": "prompt"}, {"num_beams": 2}, {"logprobs": 1}], ids=str)
+def test_rows_that_take_turns_and_share_a_start(folder, options):
+    prompts = [[7, 8, 9] * 6 + [token] * (token % 3) for token in range(5)]
+    params = PARAMS.replace(temperature=0) if "num_beams" in options else PARAMS
+    results = [
+        tw.generate(folder, folder, prompts, params, 4, seed=0, max_batch_tokens=75, device=device, **options)
+        for device in ("cpu", None)
+    ]
+    assert [one.token_ids for one in results[0]] == [one.token_ids for one in results[1]]
+
+
 def test_custom_generate():
     model, inputs = tiny_model(), inputs_of(PROMPTS * 8, load_tokenizer(GPT2))
     options = {"do_sample": True, "max_new_tokens": 3, "seed": 0, "custom_generate": tw.custom_generate}

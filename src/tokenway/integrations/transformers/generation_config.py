@@ -49,17 +49,17 @@ _OTHER_WAYS_TO_CHOOSE = {
 }
 _BY_ENGINE = {
     *("do_sample", "suppress_tokens", "max_length", "max_new_tokens", "max_time", "stop_strings"),
-    *("num_return_sequences", "prompt_lookup_num_tokens", "max_matching_ngram_size"),
+    *("num_return_sequences", "prompt_lookup_num_tokens"),
 }
 _BY_GENERATE = {
     *("pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id", "forced_bos_token_id", "use_cache"),
     *("cache_implementation", "cache_config", "max_cache_len", "prefill_chunk_size", "compile_config"),
     "disable_compile",
 }
-_FOR_OTHER_CALLS = {  # What transformers' own functions return, and how the model acts as another's draft.
+_FOR_OTHER_CALLS = {  # What transformers' own functions return, and how its own drafts are tuned.
     *("return_dict_in_generate", "output_scores", "output_logits", "output_attentions", "output_hidden_states"),
     *("continuous_batching_config", "is_assistant", "num_assistant_tokens", "num_assistant_tokens_schedule"),
-    *("assistant_confidence_threshold", "assistant_lookbehind", "target_lookbehind"),
+    *("assistant_confidence_threshold", "assistant_lookbehind", "target_lookbehind", "max_matching_ngram_size"),
 }
 _CONTROLS = set(Controls.__annotations__)
 _ARE_OFF_AT_ONE = {"num_beams", "num_beam_groups", "guidance_scale", "encoder_repetition_penalty"}

@@ -6,7 +6,6 @@ flash attention's unpadding) works as it does in transformers' own `generate`.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -20,8 +19,8 @@ from tokenway.core.ragged import Array
 class Runs(NamedTuple):
     """Where some runs of tokens start."""
 
-    rows: Array | Sequence[int]
-    columns: Array | Sequence[int]
+    rows: Array
+    columns: Array
 
 
 class _Layer(DynamicLayer):  # type: ignore[misc]
@@ -85,17 +84,18 @@ class RowCache(Cache):  # type: ignore[misc]
                 layer.buffers[index] = layer.blank(buffer)
                 layer.buffers[index][:rows, :, new] = buffer[:rows, :, old]
 
-    def copy(self, sources: Runs, targets: Runs, counts: Array | Sequence[int]) -> None:
+    def copy(self, sources: Runs, targets: Runs, counts: Array) -> None:
         """Runs may overlap. However many there are, a buffer takes two operations."""
         if not (total := int(np.sum(counts))):
             return
         within = np.arange(total) - np.repeat(np.cumsum(counts) - counts, counts)
-        rows, columns = (np.repeat(pair, counts, axis=1) for pair in zip(sources, targets, strict=True))
+        rows = np.stack([sources.rows, targets.rows]).repeat(counts, axis=1)
+        columns = np.stack([sources.columns, targets.columns]).repeat(counts, axis=1) + within
         indices: dict[tuple[int, torch.device], torch.Tensor] = {}
         for buffer in (buffer for layer in self.layers for buffer in layer.buffers):
             _, heads, width, size = buffer.shape
             if (heads, buffer.device) not in indices:
-                flat = (rows[:, None] * heads + np.arange(heads)[:, None]) * width + (columns + within)[:, None]
+                flat = (rows[:, None] * heads + np.arange(heads)[:, None]) * width + columns[:, None]
                 indices[heads, buffer.device] = torch.from_numpy(flat.reshape(2, -1)).to(buffer.device)
             source, target = indices[heads, buffer.device]
             vectors = buffer.view(-1, size)

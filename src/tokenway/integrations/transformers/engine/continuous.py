@@ -14,6 +14,7 @@ from tokenway.integrations.transformers.engine.drafts import Drafter
 from tokenway.integrations.transformers.engine.drawing import Drawing
 from tokenway.integrations.transformers.engine.forward import MOST_ROWS, Forward
 from tokenway.integrations.transformers.engine.held import HeldRows
+from tokenway.integrations.transformers.engine.plan import shared_starts
 from tokenway.integrations.transformers.engine.request import Request
 from tokenway.integrations.transformers.models import refuse_logits
 from tokenway.sampling.sampler import Sampler
@@ -37,41 +38,51 @@ class ContinuousBatch:
 
     def run(self, requests: Iterator[Request]) -> Iterator[Request]:
         """Yields each request as it finishes."""
-        while (wave := self._next_wave(requests)) or not all(request.finish_reason for request in self._running):
-            self._replace_finished(wave)
+        while True:
+            is_finished = np.array([bool(request.finish_reason) for request in self._running], bool)
+            if not is_finished.all():
+                self._drop(is_finished)
+                self._admit(self._next_wave(requests))
+            elif self._peek(requests, 0):
+                self._start_over(requests)
+            else:
+                return
             self._step()
             yield from [request for request in self._running if request.finish_reason]
 
+    def _peek(self, requests: Iterator[Request], place: int) -> Request | None:
+        """The waiting request at this place, which is at most one past those that were taken."""
+        if place == len(self._waiting):
+            self._waiting += itertools.islice(requests, 1)
+        return self._waiting[place] if place < len(self._waiting) else None
+
     def _next_wave(self, requests: Iterator[Request]) -> list[Request]:
-        """The requests that fit beside the unfinished rows, or none if it is better to wait for more room."""
-        sizes = [request.most_tokens for request in self._running if not request.finish_reason]
-        count, longest, waiting = 0, max(sizes, default=0), self._waiting
-        while True:
-            if count == len(waiting):
-                waiting += itertools.islice(requests, 1)
-            if count == len(waiting):
-                break
-            rows, longest = len(sizes) + count + 1, max(longest, waiting[count].most_tokens)
+        """The requests that fit beside the running rows, or none if it is better to wait for more room."""
+        count, longest = 0, max((request.most_tokens for request in self._running), default=0)
+        while request := self._peek(requests, count):
+            rows, longest = len(self._running) + count + 1, max(longest, request.most_tokens)
             if rows > 1 and (rows > MOST_ROWS or rows * longest > self._budget):
                 break
             count += 1
-        if count < min(len(waiting), _LEAST_WAVE * len(sizes)):
+        if count < min(len(self._waiting), _LEAST_WAVE * len(self._running)):
             return []
-        wave, self._waiting = waiting[:count], waiting[count:]
+        wave, self._waiting = self._waiting[:count], self._waiting[count:]
         return wave
 
-    def _replace_finished(self, wave: list[Request]) -> None:
-        is_finished = np.array([bool(request.finish_reason) for request in self._running], bool)
-        keeps_donor = bool(self._running) and is_finished.all()
-        if keeps_donor:  # Or a start that all prompts share would go with the last of their rows.
-            is_finished[0] = False
-        self._drop(is_finished)
-        if wave:
-            self._admit(wave)
-        if keeps_donor:
+    def _start_over(self, requests: Iterator[Request]) -> None:
+        """All rows have finished. One that starts as the next prompt does stays until the next wave has copied it."""
+        rows = len(self._running)
+        (shared,) = shared_starts([*self._held.tokens, self._waiting[0].prompt_ids[:-1].tolist()], rows)
+        self._drop(np.arange(rows) != shared.donor)
+        if self._running:
+            self._admit(self._next_wave(requests))
             self._drop(np.arange(len(self._running)) == 0)
+        if not self._running:
+            self._admit(self._next_wave(requests))
 
     def _admit(self, wave: list[Request]) -> None:
+        if not wave:
+            return
         starts = [request.prompt_ids[:-1].tolist() for request in wave]
         order = self._held.add(starts)
         if self._drafter:

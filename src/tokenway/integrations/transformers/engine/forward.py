@@ -35,7 +35,7 @@ class Forward:
         inner = next((module for module in model.modules() if isinstance(module, PreTrainedModel)), model)
         self.model, self._call, self._is_hidden = model, inner.base_model if hidden else model, hidden
         self.config, self.device = model.config.get_text_config(decoder=True), model.device
-        self._takes = set(inspect.signature(inner.forward).parameters) - ({"logits_to_keep"} if hidden else set())
+        self._takes = set(inspect.signature(inner.forward).parameters)
         self.positions: int = max(getattr(self.config, "max_position_embeddings", None) or 0, 0) or sys.maxsize
         self.is_seq2seq: bool = model.config.is_encoder_decoder
         self.known_ids = len(model.get_input_embeddings().weight)
@@ -70,16 +70,17 @@ class Forward:
         sent = torch.tensor([[length, *row] for length, row in zip(lengths, ids, strict=True)])
         sent = sent.to(self.device, non_blocking=True)
         positions = sent[:, :1] + torch.arange(-max(lengths), 0, device=self.device)
-        optional = {"position_ids": positions[:, -len(ids[0]) :].clamp(min=0), "logits_to_keep": kept}
-        inputs = {name: value for name, value in optional.items() if name in self._takes}
+        inputs = {"input_ids": sent[:, 1:].contiguous()}
+        if "position_ids" in self._takes:
+            inputs["position_ids"] = positions[:, -len(ids[0]) :].clamp(min=0)
         if min(lengths) < max(lengths):  # Without a mask, attention takes its fastest kernel.
             inputs["attention_mask"] = (positions >= 0).long()
-        return self._outputs(input_ids=sent[:, 1:].contiguous(), cache=cache, use_cache=True, **inputs)[:, -kept:]
+        return self._outputs(kept, **inputs, cache=cache, use_cache=True)
 
-    def whole(self, ids: Sequence[Sequence[int]]) -> torch.Tensor:
-        """The outputs at every position of `[rows, n]` ids, with no cache."""
+    def whole(self, ids: Sequence[Sequence[int]], kept: int) -> torch.Tensor:
+        """The outputs at the last `kept` positions of `[rows, n]` ids, with no cache."""
         tensor = torch.tensor(ids, device=self.device)
-        return self._outputs(input_ids=tensor, attention_mask=torch.ones_like(tensor), use_cache=False)
+        return self._outputs(kept, input_ids=tensor, attention_mask=torch.ones_like(tensor), use_cache=False)
 
     def padded(self, prompts: Sequence[Sequence[int] | Array]) -> dict[str, object]:
         """The prompts as arguments of transformers' `generate`."""
@@ -90,10 +91,12 @@ class Forward:
         tensors = batch.to(self.device)
         return {"input_ids": tensors["input_ids"], "attention_mask": tensors["attention_mask"], "pad_token_id": pad_id}
 
-    def _outputs(self, **inputs: object) -> torch.Tensor:
+    def _outputs(self, kept: int, **inputs: object) -> torch.Tensor:
+        if "logits_to_keep" in self._takes and not self._is_hidden:
+            inputs["logits_to_keep"] = kept
         outputs = self._call(**inputs, return_dict=True)
         values: torch.Tensor = outputs.last_hidden_state if self._is_hidden else outputs.logits
-        return values
+        return values[:, -kept:]
 
     def _key_size(self, layer: PreTrainedConfig) -> int:
         width: int = self.model.get_input_embeddings().weight.shape[1]

@@ -107,7 +107,7 @@ class PaddedBatches:
             decoding.score()
             rows = np.flatnonzero(~decoding.finished[decoding.rows])
             logits = None if decoding.logits is decoding.scores else decoding.logits
-            requests = [batch[row] for row in decoding.rows]
+            requests = [batch[row] for row in decoding.rows.tolist()]
             tokens = self.drawing.step(decoding.sampler, requests, decoding.scores, rows.tolist(), logits)
             decoding.extend(decoding.rows[rows], tokens)
             decoding.finished[:] = [bool(request.finish_reason) for request in batch]

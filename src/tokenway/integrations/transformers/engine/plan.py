@@ -10,10 +10,10 @@ MOST_PADDING = 0.1  # For each token that a pass has to read.
 
 
 class Shared(NamedTuple):
-    """A sequence starts with the first `count` tokens of the one at `donor`. With a count of 0 it has no donor."""
+    """A sequence starts with the first `length` tokens of the one at `donor`. With a length of 0 it has none."""
 
     donor: int
-    count: int
+    length: int
 
 
 def shared_starts(sequences: Sequence[list[int]], first: int = 0) -> list[Shared]:

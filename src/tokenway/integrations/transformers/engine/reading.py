@@ -81,9 +81,11 @@ def _read_whole(forward: Forward, lists: list[list[int]], wanted: Sequence[int],
     for indices in (order[:beyond], order[beyond:]):
         for part in passes([len(lists[index]) for index in indices], forward.pass_tokens):
             group = indices[part]
-            lengths, kept = np.array([len(lists[index]) for index in group]), max(wanted[index] for index in group)
-            values = forward.whole([lists[index] + [0] * (lengths[0] - len(lists[index])) for index in group])
-            if lengths[0] > lengths[-1]:
-                columns = torch.from_numpy((lengths[:, None] + np.arange(-kept, 0)).clip(0)).to(values.device)
-                values = values[torch.arange(len(group), device=values.device)[:, None], columns]
-            yield group, values[:, -kept:]
+            width, kept = len(lists[group[0]]), max(wanted[index] for index in group)
+            padding = [width - len(lists[index]) for index in group]
+            ids = [lists[index] + [0] * count for index, count in zip(group, padding, strict=True)]
+            values = forward.whole(ids, min(kept + padding[-1], width))
+            if padding[-1]:
+                columns = (values.shape[1] - np.array(padding)[:, None] + np.arange(-kept, 0)).clip(0)
+                values = values[np.arange(len(group))[:, None], columns]
+            yield group, values
