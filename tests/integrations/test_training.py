@@ -59,3 +59,9 @@ def test_the_loss_of_an_example_falls(example, kind, tmp_path):
     store = write_store(tmp_path, made_up(kind, 24), schema_for(kind))
     losses = runpy.run_path(str(ROOT / f"examples/train_{example}.py"))["train"](store)
     assert np.mean(losses[-3:]) < 0.8 * np.mean(losses[:3])
+
+
+def test_grpo_starts_from_the_samplers_log_probabilities_and_learns_to_use_its_tool():
+    history = runpy.run_path(str(ROOT / "examples/train_grpo.py"))["train"]()
+    assert max(step["gap"] for step in history) < 1e-4
+    assert 0 < history[0]["looked"] < history[-1]["looked"]

@@ -44,6 +44,7 @@ def text(tok: tw.Tokenizer, ids: NDArray[np.int64], tensor: torch.Tensor) -> Non
     assert_type(chat.add_sampled(tensor, [-0.5])["tool_calls"][0]["function"]["name"], str)
     chat.add({"role": "tool", "content": "4"})
     tw.collate(chat.rows())
+    tw.generate("gpt2", tok, [chat])
     chat.add("4")  # type: ignore[arg-type]
     chat.add_sampled("four")  # type: ignore[arg-type]
 

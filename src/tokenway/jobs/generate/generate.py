@@ -10,14 +10,16 @@ import numpy as np
 
 from tokenway.core.errors import DataError, check_options
 from tokenway.integrations.transformers.engine.engine import EngineOptions
+from tokenway.integrations.transformers.generation_config import with_stop_ids
 from tokenway.integrations.transformers.models import Device
 from tokenway.jobs.generate.grammars import JsonSchema, grammars_for
 from tokenway.jobs.generate.job import Generation, Job, Model, OnText, Prompt
-from tokenway.jobs.generate.prompts import Prompts, check_not_a_file, prompt_rows
+from tokenway.jobs.generate.prompts import Prompts, check_not_a_file, listed_prompts, prompt_rows, reader_for
 from tokenway.sampling.arrays import Seed
 from tokenway.sampling.logprobs import LogprobsMode
 from tokenway.sampling.noise import row_seeds
 from tokenway.sampling.params import Controls, RowParams
+from tokenway.text.chat.traits import say
 from tokenway.text.tokenizer.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -53,7 +55,7 @@ def generate(
 
     Args:
         model: a causal or encoder-decoder model of transformers, or its name or folder.
-        prompts, chat, rendered, tools, template_options: as in `encode_prompts`.
+        prompts, chat, rendered, tools, template_options: as in `encode_prompts`. A `Conversation` is not changed.
         params: one for all prompts, or one for each, in place of the controls in the model's generation config; or a
             dict of changes to those. The model's end tokens always stop a row, besides `stop_token_ids`.
         max_new_tokens, n: by default the generation config's, or else 64 and 1.
@@ -72,7 +74,8 @@ def generate(
     if isinstance(prompts, str):
         check_not_a_file(prompts, "For the prompts in it, call generate_file. To continue the name, put it in a list.")
     tokenizer = Tokenizer.load(tok)
-    rows = prompt_rows(prompts, tokenizer, chat=chat, rendered=rendered, tools=tools, template_options=template_options)
+    listed = listed_prompts(prompts, tokenizer)
+    rows = prompt_rows(listed, tokenizer, chat=chat, rendered=rendered, tools=tools, template_options=template_options)
     grammars = grammars_for(len(rows), {"json_schema": json_schema, "regex": regex, "choices": choices})
     job = Job(
         model,
@@ -88,8 +91,12 @@ def generate(
         device=device,
         **options,
     )
+    chats = ([say("user", one)] if chat and isinstance(one, str) else one for one in listed)
+    readers = [reader_for(one, tokenizer, tools, template_options) for one in chats]
     checked = []
     for number, (ids, own, grammar) in enumerate(zip(rows, job.params_for(len(rows)), grammars, strict=True)):
+        if reader := readers[number]:  # It may have another template than the tokenizer here.
+            (own,) = with_stop_ids([own], reader.stop_ids)
         try:
             checked.append(Prompt(number, ids, own, grammar, job.room(ids, own, grammar), f"prompt {number}"))
         except DataError as error:
@@ -97,4 +104,7 @@ def generate(
     count = len(rows) * job.n
     seeds = np.broadcast_to(row_seeds(seed, count), count).tolist()
     results = dict(job.run(checked, seeds.__getitem__, on_text))
+    for result in results.values():
+        if result.token_ids and (reader := readers[result.prompt_index]):
+            result.message = reader.parse(result.token_ids)
     return [results[index] for index in range(count)]

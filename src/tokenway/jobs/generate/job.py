@@ -20,6 +20,7 @@ from tokenway.jobs.generate.grammars import Masks
 from tokenway.sampling.logprobs import LogprobsMode
 from tokenway.sampling.params import Controls, RowParams, SamplingParams, per_row
 from tokenway.text.chat.chat import ChatSplitter
+from tokenway.text.chat.conversation.conversation import Answer
 from tokenway.text.detokenizer import Detokenizer, checked_stops
 from tokenway.text.tokenizer.tokenizer import Tokenizer
 
@@ -44,6 +45,7 @@ class Generation:
         prompt_ids: what the model was given.
         logprobs: the log-probability of each of `token_ids`, if they were asked for.
         top_logprobs: then also, for each of them, the best tokens' ids and log-probabilities, best first.
+        message: for a `Conversation` or a chat with tools, `token_ids` parsed into content, reasoning and calls.
     """
 
     prompt_index: int
@@ -53,6 +55,7 @@ class Generation:
     prompt_ids: list[int] = field(default_factory=list)
     logprobs: list[float] | None = None
     top_logprobs: list[dict[int, float]] | None = None
+    message: Answer | None = None
 
 
 class Prompt(NamedTuple):

@@ -30,6 +30,7 @@ from tokenway.sources.options import FORMATS
 from tokenway.store.identity import vocabulary_digest
 from tokenway.store.native.manifest import MANIFEST
 from tokenway.text.chat.chat import ChatSplitter
+from tokenway.text.chat.conversation.conversation import Conversation
 from tokenway.text.chat.traits import say
 from tokenway.text.tokenizer.tokenizer import Tokenizer
 
@@ -40,7 +41,7 @@ if TYPE_CHECKING:
     from tokenway.text.chat.messages import Messages, Tools
     from tokenway.text.tokenizer.tokenizer import TokenizerSource
 
-Prompt: TypeAlias = "str | Messages | Sequence[int] | Array | torch.Tensor | Mapping[str, object]"
+Prompt: TypeAlias = "str | Messages | Conversation | Sequence[int] | Array | torch.Tensor | Mapping[str, object]"
 Prompts: TypeAlias = "Prompt | Iterable[Prompt]"
 Side = Literal["left", "right"]
 
@@ -156,8 +157,7 @@ def prompt_rows(
 ) -> list[Array]:
     """Each prompt's ids, with no padding and never empty. The arguments are as in `encode_prompts`."""
     check_one_form(chat, rendered)
-    check_same_vocabulary(prompts, tokenizer)
-    listed = _listed(prompts, tokenizer.pad_id)
+    listed = listed_prompts(prompts, tokenizer)
     options = check_mapping("template_options", template_options)
     rows = _encode(listed, tokenizer, tools, options, chat=chat, rendered=rendered, wraps=add_special_tokens)
     rows = _with_bos(rows, tokenizer) if add_bos else rows
@@ -235,6 +235,33 @@ def ids_of(prompt: object, tokenizer: Tokenizer) -> Array:
     return ids
 
 
+def reader_for(
+    prompt: object, tokenizer: Tokenizer, tools: Tools | None, template_options: Mapping[str, object] | None
+) -> Conversation | None:
+    """What parses the answers to a checked prompt: a `Conversation` itself, or one made of a chat with tools."""
+    if isinstance(prompt, Conversation):
+        return prompt
+    if not tools or not _is_chat(prompt):
+        return None
+    messages = cast("Messages", prompt)
+    if ChatSplitter.kept(tokenizer, template_options or {}).ends_in_answer(messages):
+        return None  # What is sampled is only the rest of a turn.
+    try:
+        return Conversation(tokenizer, messages, tools, template_options=template_options)
+    except DataError:  # The template shows the tools, but not how to call them.
+        return None
+
+
+def _is_chat(prompt: object) -> bool:
+    return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
+
+
+def listed_prompts(prompts: object, tokenizer: Tokenizer) -> list[Prompt]:
+    """One prompt or many, in any form, as a list."""
+    check_same_vocabulary(prompts, tokenizer)
+    return cast("list[Prompt]", _listed(prompts, tokenizer.pad_id))
+
+
 def _listed(prompts: object, pad_id: int) -> list[object]:
     if isinstance(prompts, Mapping) and "input_ids" in prompts:
         ids = from_dlpack(prompts["input_ids"])
@@ -242,7 +269,7 @@ def _listed(prompts: object, pad_id: int) -> list[object]:
             return [prompts]
         prompts = without_padding(prompts) if "attention_mask" in prompts else ids
     prompts = from_dlpack(prompts)
-    if isinstance(prompts, str):
+    if isinstance(prompts, str | Conversation):
         return [prompts]
     if isinstance(prompts, Mapping | bytes) or not isinstance(prompts, Iterable) or getattr(prompts, "ndim", 1) == 0:
         raise DataError(
@@ -263,7 +290,7 @@ def _listed(prompts: object, pad_id: int) -> list[object]:
 
 
 def _encode(
-    prompts: list[object],
+    prompts: Sequence[object],
     tokenizer: Tokenizer,
     tools: Tools | None,
     options: Mapping[str, object],
@@ -282,9 +309,11 @@ def _encode(
                 prompt = [say("user", prompt)] if chat else prompt
             if isinstance(prompt, str):
                 texts[rendered][index] = prompt
-            elif isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
+            elif isinstance(prompt, Conversation):
+                rows[index] = _ids_of_conversation(prompt, tokenizer, has_options=bool(tools or options))
+            elif _is_chat(prompt):
                 chats = chats or ChatSplitter.kept(tokenizer, options)
-                texts[True][index] = chats.render_prompt(prompt, tools)
+                texts[True][index] = chats.render_prompt(cast("Messages", prompt), tools)
             else:
                 rows[index] = ids_of(prompt, tokenizer)
         except DataError as error:
@@ -301,6 +330,14 @@ def _encode(
         for index, ids in zip(by_index, encoded, strict=True):
             rows[index] = ids
     return [rows[index] for index in range(len(prompts))]
+
+
+def _ids_of_conversation(conversation: Conversation, tokenizer: Tokenizer, *, has_options: bool) -> Array:
+    if has_options:
+        raise DataError("a Conversation has its own tools and template_options", "Give them when you make it.")
+    if conversation.tokenizer is not tokenizer and conversation.tokenizer.fingerprint != tokenizer.fingerprint:
+        raise DataError(f"its ids are not those of the tokenizer {tokenizer.name}", "Give its own tokenizer.")
+    return conversation.prompt_ids.astype(np.int64)
 
 
 def _with_bos(rows: list[Array], tokenizer: Tokenizer) -> list[Array]:

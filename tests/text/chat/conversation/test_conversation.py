@@ -231,6 +231,8 @@ def test_mistakes_are_refused_and_change_nothing():
             chat.add_sampled(ids, logprobs)
     with pytest.raises(tw.DataError, match="message 2: the role 'tol' is unknown"):
         chat.add({"role": "tol", "content": "4"})
+    with pytest.raises(tw.DataError, match="message 2: it has tools"):
+        chat.add(MORE | {"tools": TOOLS})
     assert chat.messages == QUESTION and stop in chat.stop_ids
     sample(chat, "No call.<turn|>")
     with pytest.raises(tw.DataError, match="only some of the turns"):

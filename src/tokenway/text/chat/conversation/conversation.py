@@ -115,12 +115,11 @@ class Conversation:
         if self._signatures and not self._learnt.parser.reads_calls:
             cause = "the chat template writes no tool calls, or writes them so that they can't be read back"
             raise DataError(cause, f"{ANOTHER_TEMPLATE} has calls, or leave out tools.")
-        if self._signatures and not {"tools"} & (self.tokenizer.template.variables | self.tokenizer.template.keys):
-            text, tools = self._splitter.render_prompt(messages, may_continue=False), None
-            if any(name not in text for name in self._signatures):
-                warnings.warn("This chat template doesn't show the tools. Describe them in a message.", stacklevel=3)
-        else:
-            text = self._splitter.render_prompt(messages, tools, may_continue=False)
+        template = self.tokenizer.template
+        shows_tools = "tools" in template.variables or "tools" in template.keys
+        text = self._splitter.render_prompt(messages, tools if shows_tools else None, may_continue=False)
+        if not shows_tools and any(name not in text for name in self._signatures):
+            warnings.warn("This chat template doesn't show the tools. Describe them in a message.", stacklevel=3)
         self._prompt: _Prompt | None = _Prompt(_frozen(self._encode(text)), text[-_NEAR:], True)
         self._rows: list[NDArray[np.int32]] = []  # Each through its last sampled token.
         self._turns: list[_Turn] = []
@@ -194,6 +193,8 @@ class Conversation:
         """
         try:
             cleaned, _ = self._splitter.clean([message], None)
+            if message.get("tools"):
+                raise DataError("it has tools", "Give them when you make the conversation.")
         except DataError as error:
             raise DataError(error.cause, error.remedy, f"message {len(self._transcript.messages) + 1}") from None
         for one in cleaned:

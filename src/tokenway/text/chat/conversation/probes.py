@@ -179,7 +179,7 @@ class Probes:
         thought_opener = self.thought[0] if self.thought else "\0"
         bodies = [body for body in map(self.body, answers) if _MARKER.search(body)]
         links = [link for body in bodies if not body.startswith(thought_opener) for link in self._chain(body)]
-        return list(dict.fromkeys(_with_free_content(_with_untyped(links))))
+        return list(dict.fromkeys(_with_free_content(_with_optional_end(_with_untyped(links)))))
 
     def _chain(self, body: str) -> Iterator[Link]:
         source, position = START, 0
@@ -222,6 +222,12 @@ def _with_untyped(links: list[Link]) -> list[Link]:
     alike = {slot.opener for slot in slots if slot.kind == "string" and Slot("literal", slot.opener) in slots}
     merged = {Slot(kind, opener): Slot("untyped", opener) for opener in alike for kind in ("string", "literal")}
     return [Link(merged.get(source, source), text, merged.get(target, target)) for source, text, target in links]
+
+
+def _with_optional_end(links: list[Link]) -> list[Link]:
+    """What every answer ends with before its stop token is no part of a call, which is whole without it."""
+    ending = next((link.text for link in links if (link.source, link.target) == (CONTENT, END)), "")
+    return [*links, *(link._replace(text=link.text.removesuffix(ending)) for link in links if link.target == END)]
 
 
 def _with_free_content(links: list[Link]) -> list[Link]:
