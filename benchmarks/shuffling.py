@@ -22,7 +22,7 @@ ROW_BYTES = 2 * ROW_TOKENS
 TOPICS = 2000
 STRETCH = 64  # Steps.
 PIECE_BYTES = 512 << 10  # What Tokenway's cache fetches.
-SHARD_BYTES = (64 << 20, 4 << 20)  # Streaming's default, and a size that suits it better here.
+SHARD_BYTES = (64 << 20, 4 << 20, PIECE_BYTES)  # Streaming's default, and sizes that suit it better here.
 NODES = 4
 
 
@@ -65,7 +65,7 @@ def demand(order, unit_rows, cache_rows):
 
 
 def best_fitting(make, unit_rows, cache_rows):
-    for tenths in range(20, 0, -1):
+    for tenths in range(12, 0, -1):
         order = make(cache_rows * tenths // 10)
         held, fetched = demand(order, unit_rows, cache_rows)
         if held <= cache_rows:
