@@ -14,7 +14,6 @@ if TYPE_CHECKING:
     from tokenway.integrations.isolation import check_isolation as check_isolation
     from tokenway.integrations.trainers.mixin import TrainerMixin as TrainerMixin
     from tokenway.integrations.transformers.custom_generate import custom_generate as custom_generate
-    from tokenway.jobs.build.build import build as build
     from tokenway.jobs.convert.convert import convert as convert
     from tokenway.jobs.curate.decontaminate import decontaminate as decontaminate
     from tokenway.jobs.curate.dedup import dedup as dedup
@@ -30,6 +29,7 @@ if TYPE_CHECKING:
     from tokenway.jobs.inspect.stats import stats as stats
     from tokenway.jobs.inspect.verify import verify as verify
     from tokenway.jobs.prepare.prepare import prepare as prepare
+    from tokenway.jobs.recipes.build import build as build
     from tokenway.rows.batch import Batch as Batch
     from tokenway.sampling.backends.sharded.shard import VocabShard as VocabShard
     from tokenway.sampling.functions import process_logits as process_logits
@@ -70,7 +70,7 @@ _MODULES = {
     "Tokenizer": "text.tokenizer.tokenizer",
     "TrainerMixin": "integrations.trainers.mixin",
     "VocabShard": "sampling.backends.sharded.shard",
-    "build": "jobs.build.build",
+    "build": "jobs.recipes.build",
     "check_isolation": "integrations.isolation",
     "collate": "batching.collate.collate",
     "concat": "views.concat",

@@ -26,7 +26,7 @@ def build(
     progress: Progress = True,
 ) -> None:
     """Prepare what a recipe lists and is missing or changed, and print the table of its mix."""
-    from tokenway.jobs.build.build import built  # Imports NumPy, which `--help` can do without.
+    from tokenway.jobs.recipes.build import built  # Imports NumPy, which `--help` can do without.
 
     job = {"workers": workers, "ray": ray, "progress": progress, "quiet": False} if prepare else None
     caching = {"cache": cache, "cache_bytes": cache_bytes}

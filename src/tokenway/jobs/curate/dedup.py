@@ -82,10 +82,8 @@ def _confirmed(source: View, tokens: Array, later: Array, firsts: Array) -> Arra
             fields = _ids(source, chosen)
             for number, spans in enumerate(fields):
                 copy = spans[np.searchsorted(chosen, originals[new])].read()
-                starts[number, new], lengths[number, new] = (
-                    file.tell() + copy.offsets[:-1] * _COPIED.itemsize,
-                    copy.lengths,
-                )
+                starts[number, new] = file.tell() + copy.offsets[:-1] * _COPIED.itemsize
+                lengths[number, new] = copy.lengths
                 file.write(copy.values.astype(_COPIED).data)
             file.flush()
             mapped, places = np.memmap(file, mode="r"), np.searchsorted(originals, firsts[pairs])

@@ -1,0 +1,1 @@
+"""From a recipe, one YAML file, to its stores and their mix."""
