@@ -1,5 +1,6 @@
 """Shuffled batches from a store that is not in memory: the bytes read from disk, and the speed."""
 
+import itertools
 import multiprocessing
 import os
 import resource
@@ -15,7 +16,8 @@ from benchmarks import inputs
 from benchmarks.timing import table
 
 SHARDS, SHARD_ROWS, ROW_TOKENS = 91, 4400, 600
-BATCH, BATCHES = 8, 2000
+BATCH = 8
+BATCHES = (256, 1024)  # A reader that takes much more than it needs soon has the whole store in memory.
 
 
 def write_documents(folder, shards=SHARDS, rows=SHARD_ROWS):
@@ -48,7 +50,7 @@ def through_memmap(folder):
         rows = int(np.fromfile(index, "<u8", 1, offset=18)[0])
         lengths, starts = np.memmap(index, "<i4", "r", 34, rows), np.memmap(index, "<i8", "r", 34 + 4 * rows, rows)
         pairs.append((np.memmap(index.with_suffix(".bin"), np.uint16, "r"), lengths, starts))
-    for chosen in np.random.default_rng(0).integers(0, [len(pairs), rows], (BATCHES, BATCH, 2)):
+    for chosen in np.random.default_rng(0).integers(0, [len(pairs), rows], (max(BATCHES), BATCH, 2)):
         batch = [(pairs[shard], row) for shard, row in chosen]
         yield sum(
             len(ids[starts[row] // 2 :][: lengths[row]].astype(np.int64)) for (ids, lengths, starts), row in batch
@@ -63,32 +65,31 @@ def through_windows(folder):
     return through_loader(folder, tw.windows)
 
 
-def measure(read, folder, small):
+def measure(read, folder, small, count):
     """The first batch's MB; then, of all batches, the bytes read for each delivered, and million tokens a second."""
     next(read(small))  # Imports and kernels come from the disk too.
     forget(folder)
     before, start, batches = bytes_read(), time.perf_counter(), read(folder)
     tokens, first = next(batches), bytes_read() - before
-    tokens += sum(count for _, count in zip(range(BATCHES - 1), batches, strict=False))
+    tokens += sum(itertools.islice(batches, count - 1))
     return first / 1e6, (bytes_read() - before) / (2 * tokens), tokens / (time.perf_counter() - start) / 1e6
 
 
-def main():
+def main(shards=SHARDS):
     inputs.BUILD.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=inputs.BUILD) as scratch:
         folder, small = Path(scratch) / "store", Path(scratch) / "small"
-        tokens = write_documents(folder).manifest.counts["tokens"]
+        tokens = write_documents(folder, shards).tokens
         write_documents(small, 1, 100)
-        title = (
-            f"A cold disk: {BATCHES:,} shuffled batches of {BATCH} from {2 * tokens / 1e6:.0f} MB in {SHARDS} shards"
-        )
-        row = table(title, "Reader", "First batch, MB read", "Bytes read for each delivered", "Million tokens a second")
+        title = f"A cold disk: shuffled batches of {BATCH} from {2 * tokens / 1e6:.0f} MB in {shards} shards"
+        columns = "First batch, MB read", "Bytes read for each delivered", "Million tokens a second"
+        row = table(title, "Batches", "Reader", *columns)
         readers = {
             "np.memmap, rows": through_memmap,
             "Tokenway, rows": through_loader,
             "Tokenway, windows of 4,096": through_windows,
         }
-        for name, read in readers.items():
+        for count, (name, read) in itertools.product(BATCHES, readers.items()):
             # A page that a process has mapped can't be dropped.
             with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
-                row(name, *pool.submit(measure, read, folder, small).result())
+                row(count, name, *pool.submit(measure, read, folder, small, count).result())

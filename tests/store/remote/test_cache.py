@@ -165,6 +165,7 @@ def test_random_reads_that_keep_fetching_the_same_chunks_are_stopped(tmp_path, m
     with pytest.raises(tw.DataError, match="Give shuffle_block"):
         for start in range(0, 200_000, 2000):
             file[start : start + 1]
+    assert file[:100_000].tobytes() == DATA[:100_000]
 
 
 def test_a_file_that_is_read_forward_comes_in_few_requests(tmp_path):

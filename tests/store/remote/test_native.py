@@ -90,6 +90,8 @@ def test_a_missing_file_is_named(s3, url, texts):
     s3.delete(f"texts/{texts.manifest.shards[0].prefix}.input_ids.bin")
     with pytest.raises(tw.DataError, match=r"input_ids\.bin: the store is damaged: this file is missing"):
         tw.Store.open(url)[0]
+    with pytest.raises(tw.DataError, match=r"input_ids\.bin: .*missing"):
+        tw.verify(url)
 
 
 def test_a_replaced_store_is_noticed_and_the_cache_gives_nothing_of_the_old_one(s3, url, tmp_path):

@@ -47,6 +47,13 @@ def verify(
             for column in reader.columns():
                 _verify_values(column, None, schema.fields[name], schema.vocab_size)
         return
+    try:
+        _verify_files(store, schema)
+    except FileNotFoundError as error:  # Opening a URL does not look for each file.
+        raise damaged(error.filename, "this file is missing") from None
+
+
+def _verify_files(store: Store, schema: Schema) -> None:
     manifest = store.manifest
     for name, facts in manifest.side_files().items():
         if file_facts(store.path / name) != facts:

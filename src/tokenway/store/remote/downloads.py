@@ -115,10 +115,9 @@ class Downloads:
         self._asked_bytes = self._repeated_bytes = 0
 
     def read(self, files: Sequence[RemoteFile], numbers: ArrayLike, starts: ArrayLike, sizes: ArrayLike) -> Array:
-        """uint8: some runs, end to end. Each has its file's number in `files`, a start and a size."""
-        numbers, starts, sizes = np.broadcast_arrays(
-            *(np.array(one, np.int64, ndmin=1) for one in (numbers, starts, sizes))
-        )
+        """uint8: some runs, end to end. Their files' numbers in `files`, starts and sizes are broadcast together."""
+        arrays = (np.array(one, np.int64, ndmin=1) for one in (numbers, starts, sizes))
+        numbers, starts, sizes = np.broadcast_arrays(*arrays)
         out = Ragged.from_lengths(np.empty(sizes.sum(), np.uint8), sizes)
         chunks = _chunks_of(files, numbers, starts, out.offsets)
         self._asked_bytes += len(out.values)
@@ -208,6 +207,7 @@ class Downloads:
                 f"the cache is too small for rows in this order: {self._repeated_bytes:,} bytes were downloaded "
                 f"a second time, to read {self._asked_bytes:,}"
             )
+            self._asked_bytes = self._repeated_bytes = 0  # So that the store can be read in a better order.
             raise DataError(cause, "Give shuffle_block to a Loader or a BatchOrder, or raise cache_bytes.", self._store)
         if len(self._seen) > 1 << 20:
             self._seen.clear()

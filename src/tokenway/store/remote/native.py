@@ -110,9 +110,10 @@ class RemoteContents(NativeContents):
         return self._file(file, facts, max(piece, self._downloads.chunk_bytes), is_right)
 
     def _whole(self, name: str, facts: FileFacts) -> RemoteFile:
-        return self._file(
-            name, facts, facts.size or 1, lambda data, _: xxhash.xxh3_64_hexdigest(data) == facts.checksum
-        )
+        def is_right(data: bytes, _: int) -> bool:
+            return xxhash.xxh3_64_hexdigest(data) == facts.checksum
+
+        return self._file(name, facts, facts.size or 1, is_right)
 
     def _file(self, name: str, facts: FileFacts, chunk: int, is_right: Callable[[bytes, int], bool]) -> RemoteFile:
         def download(start: int, stop: int) -> bytes:

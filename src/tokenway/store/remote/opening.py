@@ -18,10 +18,12 @@ def open_remote(request: RemoteRequest) -> Contents:
     url = request.path.parent if request.path.name == MANIFEST else request.path
     downloads = Downloads(open_cache(request.cache, request.cache_bytes), str(url))
     if request.split is None:
+        is_file_of_pair = url.suffix in (".bin", ".idx")
+        if not is_file_of_pair:
+            with contextlib.suppress(FileNotFoundError):
+                return RemoteContents(url, Manifest.read(url), downloads)
         with contextlib.suppress(FileNotFoundError):
-            return RemoteContents(url, Manifest.read(url), downloads)
-        with contextlib.suppress(FileNotFoundError):
-            return RemoteMegatron(url.with_name(url.stem) if url.suffix in (".bin", ".idx") else url, downloads)
+            return RemoteMegatron(url.with_name(url.stem) if is_file_of_pair else url, downloads)
     names = url.files()
     if MANIFEST in names:
         check_no_split(url, request.split)
