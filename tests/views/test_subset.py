@@ -47,7 +47,7 @@ def test_the_rows_of_a_record_stay_together(form, records, gpt2, tmp_path):
     files = [tmp_path / f"{number}.json" for number in range(len(texts.get(form, ())))]
     for file, text in zip(files, texts.get(form, ()), strict=True):
         file.write_text(text)
-    store = tw.prepare(files or records, tmp_path / "store", gpt2, keep=["id"], max_length=8, overflow="split")
+    store = tw.prepare(files or records, tmp_path / "store", gpt2, keep=["id", "site"], max_length=8, overflow="split")
     assert (len(store), store.record_starts().sum()) == (240, 120)
     assert store.source(len(store) - 1).line == {"one line": 1, "two files": 119}.get(form, 120)
     for options in ({}, {"seed": 1}, {"shuffle": False}):
@@ -80,7 +80,7 @@ def test_records_are_followed_through_views(records, gpt2, tmp_path):
 
 
 def test_a_state_from_a_split_by_rows_names_the_remedy(records, gpt2, tmp_path):
-    store = tw.prepare(records, tmp_path / "store", gpt2, max_length=8, overflow="split")
+    store = tw.prepare(records, tmp_path / "store", gpt2, ignore="site", max_length=8, overflow="split")
     state = tw.Loader(tw.subset(store, slice(216), seed=0)).state_dict()  # What the first release's split gave.
     with pytest.raises(tw.DataError, match='by="row"'):
         tw.Loader(tw.split(store)[0]).load_state_dict(state)
