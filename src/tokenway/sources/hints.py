@@ -19,13 +19,14 @@ Likeness = Literal[
     "a part of the record",
     "what the label is about",
     "a class",
+    "a label",
 ]
 
 # A name's last word says what it is: `image_id` is an id, and `gold_passage` a passage. Plurals count too.
 _BOOKKEEPING = (
     "id|uid|uuid|idx|index|key|hash|sha|version|date|time|timestamp|year|at|count|length|size|width|height|duration|"
     "split|keyword|title|domain|lang|language|license|licence|author|model|dataset|meta|metadata|info|header|parse|"
-    "location|country|city|username|docid|qid|pid|pmid|guid|no|number"
+    "location|country|city|username|docid|qid|pid|pmid|guid|no|number|month|day|host|site|ext|extension"
 )
 _METADATA = f"{_BOOKKEEPING}|score|rating|prob|probability|type|category|tag|topic|subject"
 # With one of these words anywhere in its name, a field measures or places a record, and is not its label.
@@ -33,7 +34,8 @@ _MEASURES = (
     "quality|edu|perplexity|ppl|loss|language|lang|num|len|token|word|char|byte|view|like|vote|page|line|chunk|"
     "turn|round|step|level|difficulty|temperature|seed|formatting|embedding|vector|created|updated|added|user|repo"
 )
-_PROVENANCE = "url|uri|path|filename|repo|dump|crawl|source|subset|corpus|license|licence|meta|metadata|seed"
+_CORPUS_MARKS = "repo|dump|crawl|subset|corpus|license|licence|meta|metadata|seed"
+_PROVENANCE = f"url|uri|path|filename|source|{_CORPUS_MARKS}"
 _JUDGEMENTS = "label|class|sentiment|polarity|emotion|stance|intent|verdict|rating|star"
 _FORMS_OF_LABEL = "id|index|name|text"
 _VERDICTS = (
@@ -139,9 +141,14 @@ def likeness_of(name: str) -> Likeness | None:
     return next((likeness for likeness, known in _LAST_WORDS.items() if _is_one_of(words[-1], known)), None)
 
 
-def has_only_source(names: Collection[str]) -> bool:
-    """To show its provenance. Labelled sets that were gathered from several places have that much too."""
-    return not shows_provenance([name for name in names if plain_name(name) != "source"])
+def shows_corpus(names: Collection[str]) -> bool:
+    """By more than a `url`, a `path` or a `source`, which labelled sets that were gathered or scraped have too."""
+    return any(_has_word(name, _CORPUS_MARKS) for name in names)
+
+
+def is_lone_author(name: str, names: Collection[str]) -> bool:
+    """Whether it is all that a record says of its text, ids aside."""
+    return plain_name(name) == "author" and sum(not is_row_id(other) for other in names) == 2
 
 
 def _words(name: str) -> list[str]:

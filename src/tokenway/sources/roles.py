@@ -122,7 +122,7 @@ def stand_ins(names: Collection[str], options: ReadOptions) -> dict[str, str]:
     elif "question" in roles and roles.isdisjoint({"text", "input"}):
         wanted["passage"] = "input"
     if roles.isdisjoint(_OUTPUT_ROLES):
-        wanted |= dict.fromkeys(("targets", "outputs", "output_text"), "answer")
+        wanted |= dict.fromkeys(("targets", "outputs", "output_text", "generated_solution"), "answer")
         wanted["target_text"] = "target"
         if "source" in roles:
             wanted["abstract"] = "target"

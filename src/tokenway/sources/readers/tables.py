@@ -19,13 +19,14 @@ from tokenway.core.files.locations import Location
 from tokenway.core.files.urls import Url
 from tokenway.rows.serialized import SCHEMA_KEY
 from tokenway.sources.hints import (
-    has_only_source,
+    is_lone_author,
     is_metadata,
     likeness_beside_label,
     likeness_of,
     may_be_learnt,
     names_label,
     names_split,
+    shows_corpus,
 )
 from tokenway.sources.options import ReadOptions
 from tokenway.sources.readers.inputs import Input
@@ -179,11 +180,12 @@ def _telling_columns(schema: pa.Schema, options: ReadOptions) -> list[str]:
 
     ignored = set(map(plain_name, options.ignore)) - set(map(plain_name, options.keep))
     columns = [field for field in schema if plain_name(field.name) not in ignored]
-    usable = usable_names([field.name for field in columns], options)
+    names = [field.name for field in columns]
+    usable = usable_names(names, options)
     roles = {*map(role_of, usable), *options.fields} - {None, "source"}
     if "url" in map(plain_name, schema.names) and not options.task:
         roles.discard("score")
-    is_corpus = roles == {"text"} and not has_only_source(schema.names)  # There, only a name can make a column matter.
+    is_corpus = roles == {"text"} and shows_corpus(schema.names)  # There, only a name can make a column matter.
     return [
         field.name
         for field in columns
@@ -192,6 +194,7 @@ def _telling_columns(schema: pa.Schema, options: ReadOptions) -> list[str]:
         or likeness_of(field.name)
         or names_label(field.name)
         or names_split(field.name)
+        or is_lone_author(field.name, names)
         or ((likeness_beside_label(field.name) or may_be_learnt(field.name)) and not is_corpus)
         or not (is_corpus or is_metadata(field.name) or pa.types.is_primitive(field.type))
     ]

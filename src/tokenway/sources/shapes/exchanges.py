@@ -62,6 +62,8 @@ Exchange = Bare | Chat
 def read_chat(values: Values, reading: Reading) -> Exchange:
     if len(values) == 1 and type(messages := values["messages"]) is list:  # Nearly every chat.
         return Chat([], [_unpaired(messages)])
+    if "answers" in values:  # Beside tools, they are the calls to make.
+        values["answer"] = {"role": "assistant", "tool_calls": parsed(values.pop("answers"), "list of calls")}
     has_history = values.get("history", "") != ""
     may_be_several = "question" in values and type(values.get("answer")) is not str
     if may_be_several and (accepted := _accepted_answers(values.get("answer"))):

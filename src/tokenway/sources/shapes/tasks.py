@@ -124,7 +124,7 @@ KTO = Task(
 CHAT = Task(
     "chat",
     read_chat,
-    [_CHAT, f"{_ASKED} completion|answer {_CONTEXT}", "input answer system?"],
+    [_CHAT, f"{_ASKED} completion|answer {_CONTEXT}", "input answer system?", f"{_ASKED} answers tools system?"],
     on_request=["input|source|text answer|target|completion system?"],
     doubt=_doubt_chat,
 )

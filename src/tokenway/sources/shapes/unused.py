@@ -12,7 +12,7 @@ from typing import NamedTuple
 from tokenway.core.errors import DataError, brief
 from tokenway.sources.hints import (
     Likeness,
-    has_only_source,
+    is_lone_author,
     is_metadata,
     likeness_beside_label,
     likeness_of,
@@ -22,6 +22,7 @@ from tokenway.sources.hints import (
     names_origin,
     names_split,
     names_verdict,
+    shows_corpus,
     shows_provenance,
 )
 from tokenway.sources.options import ReadOptions
@@ -44,7 +45,9 @@ _NEVER_NEUTRAL = re.compile("mask|enable", re.IGNORECASE)  # Any other switch ch
 _SPLIT = re.compile("train|test|val|dev|eval", re.IGNORECASE)
 _LETTERED = re.compile(r"\(?A[).:] .*\bB[).:] ", re.DOTALL | re.IGNORECASE)
 _PLACE_OR_ID = re.compile(r"\w+://\S+|\d{4}-\d\d-\d\d.*|(?=.*\d)\S{16,}|\D{0,8}\d{4,}\S*")
+_FINAL_ANSWER = re.compile("(expected|final)_answer")  # The last line of a worked solution.
 _LARGEST_LABEL = 100
+_LONGEST_SENTENCE = 200
 _NOT_WORDS = re.compile(r"[\W_]+")
 
 
@@ -79,7 +82,7 @@ def spare_fields(
     setting = _Setting(record, keys, roles, options)
     fields = record | inner_fields(record, options.fields.values())
     unused = {name: value for name, value in fields.items() if value is not None and plain_name(name) not in settled}
-    classes = [Spare(name, None, "a class", False) for name in unused if setting.may_be_class(name)]
+    classes = [Spare(name, None, likeness, False) for name in unused if (likeness := setting.class_likeness(name))]
     return (*filter(None, itertools.starmap(setting.spare, unused.items())), *classes)
 
 
@@ -96,12 +99,14 @@ class _Setting:
         self._used_stems = set(map(_unnumbered, keys.values()))
         self._other_stems = Counter(map(_unnumbered, record.keys() - keys.values()))
 
-    def may_be_class(self, name: str) -> bool:
-        """If it holds 0 or 1: beside a column for each class, or beside a text that shows only its `source`."""
+    def class_likeness(self, name: str) -> Likeness | None:
+        """What it is if its value fits: one more column of 0 and 1, or the label of what seems to be plain text."""
         if any(role.startswith(FLAG) for role in self._keys):
-            return not is_row_id(name)
-        is_gathered = self._is_corpus and not self._options.task and has_only_source(self._record)
-        return is_gathered and may_be_learnt(name) and not role_of(name)
+            return None if is_row_id(name) else "a class"
+        if not self._is_plain_text or self._options.task or shows_corpus(self._record):
+            return None
+        is_unknown = self._is_corpus and may_be_learnt(name) and not (role_of(name) or names_label(name))
+        return "a label" if is_unknown or is_lone_author(name, self._record) else None
 
     def spare(self, name: str, value: object) -> Spare | None:
         is_inner = name not in self._record
@@ -129,6 +134,8 @@ class _Setting:
 
     def _only_describes(self, name: str, value: object) -> bool:
         if plain_name(name) in WEAK_LABELS:
+            return True
+        if plain_name(self._keys.get("answer", "")).endswith("solution") and _FINAL_ANSWER.fullmatch(plain_name(name)):
             return True
         if self._is_plain_text:
             return _describes_page(name, value) or (self._is_surely_text and likeness_of(name) == "a passage")
@@ -255,6 +262,8 @@ def _why_it_matters(spare: Spare, value: object, values: Values) -> str | None:
         return None
     if likeness == "a class":
         return None if as_flag(value) is None else f"it looks like {likeness}"
+    if likeness == "a label":
+        return f"it looks like {likeness}" if _is_label(spare.name, value, values) else None
     if likeness == "a loss switch":
         is_on = as_number(value) == 1 and not _NEVER_NEUTRAL.search(spare.name)
         return None if is_on else "it looks like a loss switch"
@@ -280,6 +289,16 @@ def _is_judgement(value: object, values: Values) -> bool:
     if isinstance(value, str) and _PLACE_OR_ID.fullmatch(value):
         return False
     return not any(map(is_prose, _strings(value)))
+
+
+def _is_label(name: str, value: object, values: Values) -> bool:
+    """Stricter than `_is_judgement`, since documents have scores, lists, types and authors that only describe them."""
+    if plain_name(name) == "author":
+        return len(str(values["text"])) <= _LONGEST_SENTENCE
+    if is_metadata(name):
+        return as_flag(value) is not None and not isinstance(as_number(value), float)
+    is_single = isinstance(as_number(value), int | str) and _is_judgement(value, values)
+    return is_single or as_flag(value) is not None
 
 
 def _form_of(name: str, value: object, values: Values) -> str | None:
@@ -351,7 +370,8 @@ def _strings(value: object) -> Iterator[str]:
 
 def _free_role(spare: Spare, value: object, values: Values) -> str | None:
     """One that the field could be given."""
-    if values.keys() <= {"text", "text_pair"} and ((spare.may_judge and not spare.likeness) or spare.role == "label"):
+    may_be_label = (spare.may_judge and not spare.likeness) or spare.likeness == "a label" or spare.role == "label"
+    if values.keys() <= {"text", "text_pair"} and may_be_label:
         return "target" if isinstance(value, str) and is_prose(value) else "label"
     if spare.may_judge and _is_judgement(value, values):
         return None

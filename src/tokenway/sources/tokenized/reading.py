@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 
-from tokenway.core.errors import DataError, RowError
+from tokenway.core.errors import DataError, RowError, brief
 from tokenway.core.ragged import Array, Ragged
 from tokenway.rows.fields import IGNORE, Field
 from tokenway.rows.kinds import KINDS
@@ -17,14 +18,17 @@ from tokenway.rows.reading.unpacking import PACKING_FIELDS
 from tokenway.rows.schema import Schema
 from tokenway.sources.options import ReadOptions
 from tokenway.sources.records import Records, renumbered
+from tokenway.sources.roles import role_of
 from tokenway.sources.shapes.labels import ClassNumbers, class_label
 from tokenway.sources.shapes.recognition import unused_names
+from tokenway.sources.shapes.unused import UnusedFieldError
 from tokenway.sources.tokenized.columns import Presence, columns_of, text_column
 from tokenway.sources.tokenized.layout import LABELS, OWN_NAMES, Layout, fixed_names, rows_aligned
 from tokenway.sources.tokenized.padding import strip_padding
 from tokenway.sources.tokenized.trl import make_whole, rewrite_trl
 
 _APART = "Give every record the same fields, or prepare them as separate stores."
+_ANSWER_ROLES = ("messages", "completion", "answer", "target", "chosen")
 
 
 class Read(NamedTuple):
@@ -59,6 +63,7 @@ class IdReader:
     def read(self, records: Records) -> Read:
         """Raises `RowError` with the record's index."""
         presence = Presence(records)
+        self._check_no_answer(presence.names)
         wanted = {*presence.lists, *OWN_NAMES, *self._layout.used, *self._layout.fields} - self._left_alone
         parts, used = [], set(self._options.keep)
         for start, end in presence.runs(wanted):
@@ -73,6 +78,20 @@ class IdReader:
             used |= {*names} - unused
         self.ignored |= dict.fromkeys(unused_names(presence.names, {*used, *self._layout.used}))
         return parts[0] if len(parts) == 1 else _joined(parts)
+
+    def _check_no_answer(self, names: list[str]) -> None:
+        """The text that the ids were made from may show that only a part of them is to be learnt."""
+        options = self._options
+        if self._schema.rules.loss != "ids" or options.task or self._layout.recorded:
+            return
+        for name in names:
+            if (role := role_of(name)) in _ANSWER_ROLES and name not in (*options.keep, *options.ignore):
+                cause = f"{brief(name)} seems to hold an answer, but with no labels every token would be trained"
+                remedy = (
+                    "Add a completion_mask that is 1 on each token to train, or tokenize the text with "
+                    f"--field {shlex.quote(f'{role}={name}')}. To train every token, add --task text."
+                )
+                raise RowError(0, UnusedFieldError(cause, remedy))
 
     def _read_alike(self, records: Records, names: list[str]) -> tuple[Read, set[str]]:
         """Records that all have the fields `names`. Also gives those of them that were of no use."""
