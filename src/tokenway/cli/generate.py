@@ -61,6 +61,7 @@ _SHARED = (
 _FOR_FILES = (
     "out",
     "fields",
+    "ignore",
     "system",
     "last_answer",
     "ids",
@@ -128,6 +129,7 @@ def generate(
     fields: Annotated[
         Names, Option("--field", "--fields", metavar="ROLE=NAME", help="As in prompt=body or json_schema=form.")
     ] = None,
+    ignore: Annotated[Names, Option(metavar="NAME,...", help="Fields to keep out of the prompt.")] = None,
     system: Annotated[str | None, Option(metavar="TEXT", help="The system prompt of records that have none.")] = None,
     last_answer: Annotated[
         str | None, Option(metavar="HOW", help="continue or replace an answer that ends a record's conversation.")
@@ -183,6 +185,7 @@ def generate(
         return
     options |= among(_FOR_FILES) | {
         "fields": parse_pairs("--field", fields, "ROLE=NAME once for each role, as in --field prompt=body"),
+        "ignore": listed(ignore),
         "header": listed(header),
         "storage_options": parse_storage(storage_options),
         "separator": separator and with_line_ends(separator),

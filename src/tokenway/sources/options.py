@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import codecs
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
@@ -60,6 +60,14 @@ class ReadOptions:
     @property
     def is_by_line(self) -> bool:
         return self.split_by == "line" and self.separator is None
+
+
+def check_names(option: str, value: object) -> tuple[str, ...]:
+    """One name, or several."""
+    names = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+    if not all(isinstance(name, str) for name in names):
+        raise DataError(f"{option} is {brief(value)}", "Give a list of names.")
+    return tuple(map(str, names))
 
 
 def _encoding_name(given: str) -> str:

@@ -94,7 +94,12 @@ def test_every_kind_of_input(model, smollm, tmp_path, out):
         (tmp_path / "a.json.gz", {}, rows[2]),
         (iter(rows), {}, rows[2]),
         (datasets.Dataset.from_list(rows), {}, rows[2]),
-        ([{"messages": chat(question)} for question in QUESTIONS], {}, {"messages": chat(QUESTIONS[2])}),
+        ([row | {"context": "Secret."} for row in rows], {"ignore": ["context"]}, {"context": "Secret."}),
+        (
+            [{"messages": chat(question), "input": "Raw."} for question in QUESTIONS],
+            {},
+            {"messages": chat(QUESTIONS[2])},
+        ),
         ([{"a": {"b": question}} for question in QUESTIONS], {"fields": {"prompt": "a.b"}}, {}),
         ([{"prompt": smollm.decode(ids)} for ids in expected], {"rendered": True}, {}),
         ([{"input_ids": ids} for ids in expected], {}, {}),

@@ -116,6 +116,7 @@ def test_a_bad_grammar_is_named_before_the_model_is_loaded(gpt2, options, messag
 def test_what_could_break_a_grammar_is_refused(model, gpt2):
     for options, message in [
         ({"stop": "}"}, "a stop string could end"),
+        ({"params": GREEDY.replace(stop_token_ids=[10**6])}, "token id 1000000"),
         ({"num_beams": 2}, "follows no grammar"),
     ]:
         with pytest.raises(tw.DataError, match=message):

@@ -111,13 +111,15 @@ def generate_file(
         overwrite: replace `out`, or drop the results of a stopped job whose input or settings were different.
         progress: report on stderr.
         options: those of `prepare` on reading files, and the others of `generate`. `chat` is on if there is a
-            template. `last_answer` says whether to `continue` or to `replace` an answer that ends a conversation.
+            template. `ignore` keeps fields out of the prompt, and not out of the output.
+            `last_answer` says whether to `continue` or to `replace` an answer that ends a conversation.
     """
     check_options(options, {**Options.__annotations__, **generate_file.__annotations__})
     check_choice("on_error", on_error, ("error", "skip"))
     seed = None if seed is None else check_int("seed", seed, -(2**63), 2**64 - 1)
     grammar = grammar_of({"json_schema": json_schema, "regex": regex, "choices": choices})
     path, tokenizer = _checked_out(out), Tokenizer.load(tok)
+    rejects = path.with_name(f"{path.stem}.rejects.jsonl")
 
     def own(group: type) -> dict[str, object]:
         return {name: value for name, value in options.items() if name in group.__annotations__}
@@ -126,7 +128,7 @@ def generate_file(
         output = Output(path, draft.hidden, overwrite=overwrite)
         fresh = State(secrets.randbits(48) if seed is None else seed, datetime.date.today().isoformat())
         earlier = output.earlier or fresh
-        records = Records(inputs, fields, path, draft.path, **cast(FileOptions, own(FileOptions)))
+        records = Records(inputs, fields, (path, rejects), draft.path, **cast(FileOptions, own(FileOptions)))
         reader = PromptReader(records, tokenizer, earlier.date, **cast(RecordOptions, own(RecordOptions)))
         has_grammars, job_options = bool(grammar or records.grammar_fields), cast(JobOptions, own(JobOptions))
         job = Job(
@@ -140,17 +142,19 @@ def generate_file(
         settings |= job.settings()
         goes_on = output.can_go_on(settings, seed)
         state = earlier if goes_on else State(fresh.seed, earlier.date, settings=settings)
-        rejects = path.with_name(f"{path.stem}.rejects.jsonl")
         if not (goes_on and output.is_finished):
             if options.get("max_batch_tokens") is None:  # The default may depend on the memory that is free.
                 job.engine.max_batch_tokens = state.default_budget = state.default_budget or job.engine.max_batch_tokens
             with output.writing(state):
                 _run(queue, job, layout, output, state, shows_progress=progress)
-                queue.publish_rejects(rejects)
-    notes = _notes(records, reader, layout) + [f"Skipped {queue.skipped:,} records: see {rejects}"] * bool(
-        queue.skipped
-    )
-    return Summary(Path(out), queue.count * job.n, queue.skipped, state.tokens, state.finish_reasons, state.seed, notes)
+                if queue.skipped:
+                    queue.rejects.replace(rejects)
+                elif overwrite:
+                    rejects.unlink(missing_ok=True)
+    notes = _notes(records, reader, layout)
+    if queue.skipped:
+        notes.append(f"Skipped {queue.skipped:,} records: see {rejects}")
+    return Summary(path, queue.count * job.n, queue.skipped, state.tokens, state.finish_reasons, state.seed, notes)
 
 
 @contextlib.contextmanager
@@ -176,12 +180,13 @@ class _Queue:
 
     Attributes:
         count, skipped: the prompts, and the records that gave none.
+        rejects: a file that lists the latter.
         names: every field that a record has.
         checksum: of all that the results take from the input.
     """
 
     def __init__(self, folder: Path, job: Job, grammar: str | None) -> None:
-        self._path, self._rejects, self._job, self._grammar = folder / "queue", folder / "rejects", job, grammar
+        self._path, self.rejects, self._job, self._grammar = folder / "queue", folder / "rejects", job, grammar
         (self._params,) = job.params_for(1)
         job.check_grammar(self._params, grammar)
         self.count = self.skipped = 0
@@ -190,7 +195,7 @@ class _Queue:
 
     def fill(self, records: Records, reader: PromptReader, *, skips: bool) -> None:
         checksum, first_error = xxhash.xxh3_64(), None
-        with self._path.open("w", encoding="utf-8") as queue, self._rejects.open("w", encoding="utf-8") as rejects:
+        with self._path.open("w", encoding="utf-8") as queue, self.rejects.open("w", encoding="utf-8") as rejects:
             for number, found in enumerate(records):
                 try:
                     record, ids, grammar = reader.read(found)
@@ -221,12 +226,6 @@ class _Queue:
             for line in itertools.islice(queue, first, None):
                 (number, record, ids, grammar, room), place = json.loads(line)
                 yield Prompt(number, np.array(ids), self._params, grammar or self._grammar, room, place), record
-
-    def publish_rejects(self, path: Path) -> None:
-        if self.skipped:
-            self._rejects.replace(path)
-        else:
-            path.unlink(missing_ok=True)
 
 
 def _rejection(found: Found, error: DataError) -> str:

@@ -12,6 +12,7 @@ import numpy as np
 
 from tokenway.core.errors import DataError, brief, import_extra
 from tokenway.core.ragged import Array
+from tokenway.sampling.rows import check_id
 from tokenway.text.tokenizer.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -117,6 +118,7 @@ class Masks:
         """That the grammar can be followed in a row which these ids end."""
         if not stop_ids:
             raise DataError("the model has no end token to close a structured output", "Give stop_token_ids.")
+        check_id(max(stop_ids), self._width)
         if fault := self._first_matcher(grammar, tuple(stop_ids)).get_error():
             raise DataError(f"the grammar can't be used: {fault.splitlines()[0]}", "Simplify it.")
 

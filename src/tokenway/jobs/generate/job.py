@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias, Unpack, cast
 import xxhash
 
 from tokenway.core.errors import DataError, check_int
+from tokenway.core.files.checksums import digest
 from tokenway.core.ragged import Array, on_host
 from tokenway.integrations.transformers.engine.engine import Engine, EngineOptions
 from tokenway.integrations.transformers.engine.request import Request
@@ -30,6 +31,8 @@ if TYPE_CHECKING:
 
 Model: TypeAlias = "torch.nn.Module | str | os.PathLike[str]"
 OnText: TypeAlias = Callable[[int, str], object]
+
+_OF_THE_RUN = dict.fromkeys(["transformers_version", "dtype"])  # A config has these, but they may differ by machine.
 
 
 @dataclass
@@ -147,10 +150,10 @@ class Job:
 
     def settings(self) -> dict[str, str]:
         """All that the results depend on besides the prompts and the seed, by the name that a message gives it."""
-        config = self.model.generation_config.to_diff_dict() | {"transformers_version": None}
         settings = {
             "the model": _fingerprint(self.model),
-            "its generation config": config,
+            "its config": digest(repr(self.model.config.to_diff_dict() | _OF_THE_RUN)),
+            "its generation config": self.model.generation_config.to_diff_dict() | _OF_THE_RUN,
             "the tokenizer": self.tokenizer.fingerprint,
             "the controls": (self.params_for(1), self._follows_config),
             "max_new_tokens": self._max_new_tokens,

@@ -12,7 +12,7 @@ import json
 import os
 import sys
 import uuid
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple, TypedDict, Unpack, get_args
 
@@ -24,7 +24,7 @@ from tokenway.core.ragged import Array
 from tokenway.jobs.generate.grammars import GRAMMAR_OPTIONS, grammar_of
 from tokenway.jobs.generate.prompts import check_not_rendered, check_one_form, check_same_vocabulary, ids_of
 from tokenway.rows.located import Row
-from tokenway.sources.options import TABLES, Format, ReadOptions, SplitBy
+from tokenway.sources.options import TABLES, Format, ReadOptions, SplitBy, check_names
 from tokenway.sources.readers.finding.finder import Finder
 from tokenway.sources.readers.inputs import Input
 from tokenway.sources.readers.objects import Given, Inputs, find_given
@@ -32,7 +32,7 @@ from tokenway.sources.readers.plan import Planner
 from tokenway.sources.readers.segments import SegmentReader
 from tokenway.sources.readers.tables import open_table
 from tokenway.sources.records import Record, records_of
-from tokenway.sources.roles import lookup, role_of
+from tokenway.sources.roles import lookup, plain_name, role_of
 from tokenway.sources.shapes.cells import Reading, as_list
 from tokenway.sources.shapes.converter import as_record
 from tokenway.sources.shapes.exchanges import Chat, read_exchange
@@ -62,6 +62,7 @@ class FileOptions(TypedDict, total=False):
     split_by: SplitBy
     separator: str | None
     header: Sequence[str]
+    ignore: Sequence[str]
     quoting: bool | None
     storage_options: StorageOptions | None
 
@@ -88,7 +89,7 @@ class Records:
         self,
         inputs: Inputs | Store | View,
         fields: Mapping[str, str] | None,
-        out: Path,
+        outputs: Collection[Path],
         scratch: Path,
         **given: Unpack[FileOptions],
     ) -> None:
@@ -100,12 +101,12 @@ class Records:
             encoding=given.get("encoding", "utf-8"),
             split_by=given.get("split_by", "line"),
             separator=given.get("separator"),
-            header=tuple(given.get("header", ())),
+            header=check_names("header", given.get("header", ())),
             quoting=given.get("quoting"),
             task=PROMPTS.name,
             fields=named,
             keep=("*",),  # With any kept field, the JSON reader rounds no long number.
-            ignore=(),
+            ignore=check_names("ignore", given.get("ignore", ())),
             chat=None,
             align={},
             takes_ids=False,  # Which would leave a table's rows in Arrow's form.
@@ -114,8 +115,9 @@ class Records:
         self._scratch, self.store = Scratch(scratch), _as_store(inputs, locator, self.options.split)
         finder = Finder(self.options, scratch.parent, self._scratch, {}, locator)
         self._given = find_given(inputs, self.options, finder) if self.store is None else Given([])
-        if any(isinstance(one.path, Path) and one.path.resolve() == out for one in self._given.sources):
-            raise DataError("the output is among the inputs", "Choose another out.", str(out))
+        for source in self._given.sources:
+            if isinstance(source.path, Path) and source.path.resolve() in outputs:
+                raise DataError("the output is among the inputs", "Choose another out.", source.name)
         self.left_out = [*self._given.left_out, *(source.name for source in self._given.other_splits)]
 
     def __iter__(self) -> Iterator[Found]:
@@ -197,7 +199,7 @@ class PromptReader:
         self._takes_ids = not (chat or self._has_chat_options or records.options.fields)
         if chat is None:
             chat = not rendered and (self._has_chat_options or bool(tokenizer.definition.templates))
-        self._chat = chat
+        self._chat, self._ignored = chat, set(map(plain_name, records.options.ignore))
         self._splitter = functools.lru_cache(maxsize=16)(self._new_splitter)
         self._is_plain_text: bool | None = None
         self.used: dict[str, None] = {}
@@ -206,20 +208,24 @@ class PromptReader:
         """The record as plain JSON, its prompt's ids, and its own grammar."""
         value = dict(found.value) if isinstance(found.value, Mapping) else found.value
         record: Record = json.loads(as_json(as_record(value, is_text=found.is_text)))
-        if self._takes_ids and record.get("input_ids") is not None:
+        usable = {name: value for name, value in record.items() if plain_name(name) not in self._ignored}
+        if self._takes_ids and usable.get("input_ids") is not None:
             self.used["input_ids"] = None
-            row = found.value if isinstance(found.value, Row) else record | {"input_ids": as_list(record["input_ids"])}
+            row = found.value if isinstance(found.value, Row) else usable | {"input_ids": as_list(record["input_ids"])}
             ids = ids_of(row, self._tokenizer)
         else:
-            ids = self._encode(record)
+            ids = self._encode(usable)
         if not len(ids):
             raise DataError("the prompt is empty", "Fill it in, or remove the record.")
         return record, ids, self._grammar(record)
 
     def _encode(self, record: Record) -> Array:
         keys = recognise(record, self._options_for(record)).keys
-        self.used |= dict.fromkeys(keys.values())
         values = {role: lookup(record, key) for role, key in keys.items()}
+        is_conversation = "messages" in values or isinstance(values.get("prompt"), list)
+        if is_conversation and "input" not in self._records.options.fields:  # It is a whole prompt.
+            values.pop("input", None)
+        self.used |= dict.fromkeys(keys[role] for role in values)
         asked = [value for role, value in values.items() if role in (*_ASKING_ROLES, "input")]
         if not any(value.strip() if isinstance(value, str) else value != [] for value in asked):
             raise DataError("the prompt is empty", "Fill it in, or remove the record.")

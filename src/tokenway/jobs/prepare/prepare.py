@@ -8,7 +8,7 @@ import functools
 import os
 import sys
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from tokenway.core.errors import DataError, brief, check_choice, check_int, check_mapping, strict_options
@@ -21,7 +21,7 @@ from tokenway.jobs.prepare.settings import LabelsAs, Request
 from tokenway.jobs.prepare.summary import summary
 from tokenway.jobs.workers import Mapper, available_cores, map_in_order
 from tokenway.rows.overflow import RULES, Rule
-from tokenway.sources.options import Alignment, Format, RecordFunction, SplitBy
+from tokenway.sources.options import Alignment, Format, RecordFunction, SplitBy, check_names
 from tokenway.sources.readers.finding.finder import Finder
 from tokenway.sources.readers.objects import CallersError, Inputs, find_given
 from tokenway.sources.shapes.tasks import TASKS, TaskName
@@ -154,12 +154,12 @@ def prepare(
         encoding=encoding,
         split_by=split_by,
         separator=separator,
-        header=_names("header", header),
+        header=check_names("header", header),
         quoting=quoting,
         task=task,
         fields=check_mapping("fields", fields),
-        keep=_names("keep", keep),
-        ignore=_names("ignore", ignore),
+        keep=check_names("keep", keep),
+        ignore=check_names("ignore", ignore),
         where=_function("where", where),
         map=_function("map", map),
         chat=chat,
@@ -176,7 +176,7 @@ def prepare(
         labels_as=labels_as,
         stride=None if stride is None else check_int("stride", stride),
         step_separator=step_separator,
-        special_tokens=None if special_tokens is None else _names("special_tokens", special_tokens),
+        special_tokens=None if special_tokens is None else check_names("special_tokens", special_tokens),
     )
     folder = locator("out", out)
     tokenizer, template = locator.if_url("the tokenizer", tokenizer), locator.if_url("chat_template", chat_template)
@@ -233,14 +233,6 @@ def _function(option: str, given: RecordFunction | str | None) -> RecordFunction
     return GivenFunction(option, given)
 
 
-def _names(option: str, value: object) -> tuple[str, ...]:
-    """One name, or several."""
-    names = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
-    if not all(isinstance(name, str) for name in names):
-        raise DataError(f"{option} is {brief(value)}", "Give a list of names.")
-    return tuple(map(str, names))
-
-
 def _classes(classes: Sequence[str] | PathOrUrl | Store | None, locator: Locator) -> tuple[str, ...] | None:
     if classes is None:
         return None
@@ -251,7 +243,7 @@ def _classes(classes: Sequence[str] | PathOrUrl | Store | None, locator: Locator
         if not store.schema.rules.has_classes:
             raise DataError(f"this {store.schema.kind} store has no classes", "Give a labelled one.", str(store.path))
         return store.schema.classes or ()
-    names = _names("classes", classes)
+    names = check_names("classes", classes)
     if not names or len(set(names)) < len(names):
         raise DataError(f"classes is {brief(classes)}", "Give each name once.")
     return names
