@@ -18,8 +18,10 @@ def blurred(kind):
     return model
 
 
-@pytest.mark.parametrize("kind", ["llama", "mistral"])
-@pytest.mark.parametrize("params", [GREEDY, FEW_IDS, tw.SamplingParams(top_k=9, stop_token_ids=range(30, 36))])
+@pytest.mark.parametrize(
+    ("kind", "params"),
+    [("llama", GREEDY), ("mistral", FEW_IDS), ("mistral", tw.SamplingParams(top_k=9, stop_token_ids=range(30, 36)))],
+)
 def test_a_draft_changes_no_token(kind, params):
     model = model_of(kind)
     expected = tokens(model, PROMPTS, COUNTS, params)

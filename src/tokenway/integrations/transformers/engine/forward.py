@@ -60,10 +60,11 @@ class Forward:
             memory = torch.accelerator
             unused = memory.memory_reserved(self.device) - memory.memory_allocated(self.device)
             free = (memory.get_memory_info(self.device)[0] + unused) // 2
-        depth = getattr(config, "num_hidden_layers", None) or 1
-        layers = config.per_layer_config if config.is_heterogeneous else [config] * depth
-        token_bytes = 2 * sum(map(self._key_size, layers)) * self.model.dtype.itemsize
-        return max(int(free // token_bytes), 1)
+        if config.is_heterogeneous:
+            size = sum(map(self._key_size, config.per_layer_config))
+        else:
+            size = self._key_size(config) * (getattr(config, "num_hidden_layers", None) or 1)
+        return max(int(free // (2 * size * self.model.dtype.itemsize)), 1)
 
     def after(self, cache: Cache, ids: Sequence[Sequence[int]], lengths: Sequence[int], kept: int) -> torch.Tensor:
         """Read `[rows, n]` ids, which end rows of these lengths. Gives the outputs of the last `kept` columns."""
@@ -120,7 +121,7 @@ class Forward:
 @contextlib.contextmanager
 def without_dropout(*models: torch.nn.Module) -> Iterator[None]:
     """A model in the middle of training goes back to it afterwards."""
-    training = [module for model in models for module in model.modules() if module.training]
+    training = [module for model in set(models) for module in model.modules() if module.training]
     try:
         for module in training:
             module.training = False
