@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Unpack, cast
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
@@ -77,16 +77,13 @@ def settings_in(config: GenerationConfig, *, follows_controls: bool) -> set[str]
         names -= {*_CONTROLS, *_BY_PROCESSORS, *_BY_BEAMS, *_OTHER_WAYS_TO_CHOOSE, "do_sample", "suppress_tokens"}
     for name in sorted(names - _CONTROLS - _BY_PROCESSORS - _BY_BEAMS - _BY_ENGINE - _BY_GENERATE - _FOR_OTHER_CALLS):
         if not hasattr(type(config)(), name):
-            warnings.warn(
-                f"the model's generation config has {name!r}, which is no setting of transformers'", stacklevel=2
-            )
+            warnings.warn(f"the model's generation config has an unknown entry, {name!r}", stacklevel=2)
             continue
         remedy = f"Set model.generation_config.{name} = None, or take it out of generation_config.json."
         if name in _OTHER_WAYS_TO_CHOOSE:
             remedy += " Or give params, which replace the config's controls."
-        raise DataError(
-            f"the model's generation config sets {name}={brief(values[name])}, which is not supported", remedy
-        )
+        cause = f"the model's generation config sets {name}={brief(values[name])}, which is not supported"
+        raise DataError(cause, remedy)
     return names
 
 
@@ -119,19 +116,18 @@ def with_stop_ids(params: list[SamplingParams], ids: Sequence[int]) -> list[Samp
     return [completed[row] for row in params]
 
 
-def params_from_config(config: GenerationConfig, **changes: Unpack[Controls]) -> SamplingParams:
-    """The controls that a model's config sets, with `changes` over them. It is greedy unless either asks to sample."""
+def params_from_config(config: GenerationConfig, changes: Controls, *, samples: bool) -> SamplingParams:
+    """The controls that a model's config sets, with `changes` over them. Greedy, unless it `samples` or they ask to."""
     settings = {ours: value for ours in _CONTROLS if (value := getattr(config, ours, None)) is not None}
     if "min_new_tokens" in settings:  # As in transformers, which also never bans an end token.
         settings.pop("min_length", None)
     settings["bad_words_ids"] = _without_stops(settings.get("bad_words_ids", ()), stop_ids(config))
-    if not config.do_sample and not _ONLY_FOR_DRAWING & changes.keys():
+    if not samples and not _ONLY_FOR_DRAWING & changes.keys():
         settings["temperature"] = 0
     params = SamplingParams(**cast(Controls, settings) | changes)
     if config.suppress_tokens:
-        params = params.replace(
-            logit_bias=dict.fromkeys(config.suppress_tokens, -np.inf) | dict(params.logit_bias or {})
-        )
+        bans = dict.fromkeys(config.suppress_tokens, -np.inf)
+        params = params.replace(logit_bias={**bans, **(params.logit_bias or {})})
     return params
 
 

@@ -35,6 +35,15 @@ def test_results_are_transformers_under_each_setting(build):
     assert tokens(model, PROMPTS, 8, None) == list(map(ended, in_transformers(model, PROMPTS, 8)))
 
 
+def test_beams_replace_the_configs_sampling_but_not_the_callers():
+    model = fresh_model()
+    model.generation_config.update(do_sample=True, temperature=0.7, top_k=1)
+    assert tokens(model, PROMPTS, 4, None, num_beams=3) == tokens(model, PROMPTS, 4, num_beams=3)
+    engine = Engine(model, num_beams=3)
+    with pytest.raises(tw.DataError, match="can't sample"):
+        list(engine.run([Request(PROMPTS[0], engine.params(top_p=0.9), 0, 4)]))
+
+
 def test_a_prompts_samples_are_its_best_beams_in_order():
     model = fresh_model()
     requests = [Request(PROMPTS[0], GREEDY, 0, 5, sample) for sample in range(4)]

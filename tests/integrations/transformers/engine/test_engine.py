@@ -48,6 +48,11 @@ def test_each_prompt_gets_what_it_gets_alone_in_transformers(kind, attention, wa
     assert (can_hold_rows(Forward(model)), can_pad(Forward(model))) == (way == "held", way != "alone")
 
 
+def test_blocks_of_keys_are_chosen_as_they_are_alone():
+    model = fresh_model("minimax_m3_vl_text", "eager")
+    assert tokens(model, PROMPTS[2:6], 4) == in_transformers(model, PROMPTS[2:6], 4)
+
+
 def test_a_long_row_does_not_change_the_frequencies_of_short_ones():
     factors = {"short_factor": [1.0] * 16, "long_factor": [8.0] * 16, "original_max_position_embeddings": 24}
     rope = {"rope_type": "longrope", "rope_theta": 1e4, "factor": 4.0, **factors}

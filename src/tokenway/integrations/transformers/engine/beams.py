@@ -19,9 +19,7 @@ def search_beams(forward: Forward, batch: Sequence[Request], num_beams: int, arg
     """Give each request the beam of its rank. A prompt's requests share one search."""
     for request in batch:
         if request.params.temperature:
-            raise DataError(
-                "beam search draws nothing, and the temperature is not 0", "Give temperature=0, or num_beams=1."
-            )
+            raise DataError("beam search can't sample", "Give temperature=0, or num_beams=1.")
         if request.sample >= num_beams:
             raise DataError(f"n is more than the {num_beams} beams", "Raise num_beams to n or more.")
     keys = [(tuple(request.prompt_ids.tolist()), request.params) for request in batch]

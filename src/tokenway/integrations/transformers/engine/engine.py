@@ -95,9 +95,8 @@ class Engine:
 
     def params(self, **changes: Unpack[Controls]) -> SamplingParams:
         """The config's controls, with `changes` over them."""
-        if self.num_beams > 1:
-            changes.setdefault("temperature", 0)
-        return generation_config.params_from_config(self._config, **changes)
+        samples = bool(self._config.do_sample) and self.num_beams == 1
+        return generation_config.params_from_config(self._config, changes, samples=samples)
 
     def room(self, prompt_ids: Array, max_new_tokens: int | None, default: int = 64) -> int:
         """The most tokens that a prompt can get: by the argument or else the config, within the model's positions."""
@@ -110,9 +109,7 @@ class Engine:
         if max_new_tokens is None:
             max_new_tokens = config.max_new_tokens or (config.max_length - used if config.max_length else default)
             if max_new_tokens < 1:
-                cause = (
-                    f"it has {length:,} tokens, and the model's generation config has max_length={config.max_length}"
-                )
+                cause = f"it has {length:,} tokens, and the generation config has max_length={config.max_length}"
                 raise DataError(cause, "Give max_new_tokens.")
         room = min(check_int("max_new_tokens", max_new_tokens, 1), forward.positions - used)
         if self._draft_tokens and length + room > (reach := min(forward.reach, (self._draft or forward).reach)):
@@ -159,9 +156,8 @@ class Engine:
         for request in requests:
             window.append(request)
             tokens += request.most_tokens
-            if len(window) == _MOST_IN_A_WINDOW or (
-                len(window) > 1 and tokens >= _BATCHES_IN_A_WINDOW * self.max_batch_tokens
-            ):
+            is_full = len(window) > 1 and tokens >= _BATCHES_IN_A_WINDOW * self.max_batch_tokens
+            if is_full or len(window) == _MOST_IN_A_WINDOW:
                 yield window
                 window, tokens = [], 0
         if window:
@@ -187,13 +183,9 @@ class Engine:
                 raise DataError("length_penalty or early_stopping is given, and there are no beams", "Give num_beams.")
             return 1
         if not self._drawing.is_plain:
-            raise DataError(
-                "beam search gives no logprobs, and follows no grammar", "Leave them out, or give num_beams=1."
-            )
+            raise DataError("beam search has no logprobs or grammars", "Leave them out, or give num_beams=1.")
         if not (penalty is None or (isinstance(penalty, numbers.Real) and math.isfinite(penalty))):
-            raise DataError(
-                f"length_penalty is {brief(penalty)}", "Give a number; a higher one favours longer answers."
-            )
+            raise DataError(f"length_penalty is {brief(penalty)}", "Give a number, such as 1.")
         if stopping not in (None, True, False, "never"):
             raise DataError(f"early_stopping is {brief(stopping)}", "Give True, False or 'never'.")
         for name, given, default in (("length_penalty", penalty, 1.0), ("early_stopping", stopping, False)):
@@ -207,9 +199,7 @@ class Engine:
         from_config = self._config.prompt_lookup_num_tokens
         if draft is None and not from_config:
             if most is not None:
-                raise DataError(
-                    "draft_tokens is given, and there is no draft", "Give draft='prompt', or a draft model."
-                )
+                raise DataError("draft_tokens is given, and there is no draft", "Give draft='prompt' or a model.")
             return 0
         from tokenway.integrations.transformers.engine.drafts import DraftForward
         from tokenway.integrations.transformers.engine.probe import can_hold_rows

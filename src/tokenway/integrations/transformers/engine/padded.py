@@ -58,11 +58,8 @@ class PaddedBatches:
         first, last, forward = batch[0], batch[-1], self.forward
         width, steps = len(first.prompt_ids), max(request.max_new_tokens for request in batch)
         rows, read = len(batch) * self.num_beams, len(batch) * width
-        if (
-            rows > MOST_ROWS
-            or rows * (width + steps) > self.budget
-            or read > _PASSES_READ_AT_ONCE * forward.pass_tokens
-        ):
+        most_rows = min(MOST_ROWS, self.budget // (width + steps))
+        if rows > most_rows or read > _PASSES_READ_AT_ONCE * forward.pass_tokens:
             return False
         has_one_end = self.num_beams > 1 or "forced_eos_token_id" in self.settings
         if has_one_end and last.max_new_tokens != first.max_new_tokens:
@@ -72,12 +69,11 @@ class PaddedBatches:
         padding = read - sum(len(request.prompt_ids) for request in batch)
         if len(last.prompt_ids) >= width:
             return len(last.prompt_ids) == width and not padding and can_batch(forward)
-        # Padding is let be while it costs less than the steps of one more batch would.
+        # Padding is fine while it costs less than the steps of one more batch would.
         is_cheap = padding <= max(MOST_PADDING * read, steps * forward.pass_tokens / _STEPS_IN_A_PASS)
-        is_in_reach = forward.is_seq2seq or (
-            width + steps <= forward.reach and "forced_bos_token_id" not in self.settings
-        )
-        return is_cheap and is_in_reach and not self.settings & _SEE_PADDING and can_pad(forward)
+        counts_columns = width + steps > forward.reach or "forced_bos_token_id" in self.settings
+        sees_padding = (counts_columns and not forward.is_seq2seq) or self.settings & _SEE_PADDING
+        return is_cheap and not sees_padding and can_pad(forward)
 
     def _run(self, batch: list[Request]) -> list[Request]:
         arguments = {**self.arguments, "max_new_tokens": max(request.max_new_tokens for request in batch)}
