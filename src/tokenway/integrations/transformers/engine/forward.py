@@ -78,8 +78,8 @@ class Forward:
             inputs["attention_mask"] = (positions >= 0).long()
         return self._outputs(kept, **inputs, cache=cache, use_cache=True)
 
-    def whole(self, ids: Sequence[Sequence[int]], kept: int) -> torch.Tensor:
-        """The outputs at the last `kept` positions of `[rows, n]` ids, with no cache."""
+    def whole(self, ids: Sequence[Sequence[int]], kept: int = 0) -> torch.Tensor:
+        """The outputs at every position of `[rows, n]` ids, or at the last `kept`, with no cache."""
         tensor = torch.tensor(ids, device=self.device)
         return self._outputs(kept, input_ids=tensor, attention_mask=torch.ones_like(tensor), use_cache=False)
 

@@ -71,7 +71,7 @@ def _holding_agrees(forward: Forward, ids: list[int]) -> tuple[torch.Tensor, tor
     held = HeldRows(forward, 0)
     lengths = [_LENGTHS[index] for index in held.add([ids[:length] for length in _LENGTHS])]
     steps = [held.step([ids[length + start : length + stop] for length in lengths]) for start, stop in ((0, 2), (2, 3))]
-    alone = forward.whole([ids], len(ids))[0]
+    alone = forward.whole([ids])[0]
     return torch.cat(steps, dim=1), torch.stack([alone[length : length + 3] for length in lengths])
 
 
