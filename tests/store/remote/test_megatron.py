@@ -22,6 +22,7 @@ def local(s3, tmp_path):
 def test_it_opens_by_its_prefix_its_files_or_its_folder(s3, local, name):
     store = tw.Store.open(f"{s3.url}/data{name}", cache_bytes=1 << 20)
     assert (store.format, store.schema, s3.sent(r"\.bin")) == ("megatron", local.schema, 0)
+    assert str(store.path) == f"{s3.url}/data{name}"
     np.testing.assert_equal(store[200], local[200])
     assert s3.sent(r"\.bin") == 1 << 14
 

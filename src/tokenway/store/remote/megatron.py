@@ -24,7 +24,7 @@ from tokenway.store.remote.readers import RemoteSharded
 class RemoteMegatron(ForeignContents):
     """Opening reads the whole index, and checks it. With no checksums to go by, a file is known by its version."""
 
-    def __init__(self, prefix: Url, downloads: Downloads) -> None:
+    def __init__(self, path: Url, prefix: Url, downloads: Downloads) -> None:
         self._downloads = downloads
         index, data = (self._file(prefix.with_name(prefix.name + suffix)) for suffix in (".idx", ".bin"))
         column = parse_pair(index[:], data, str(prefix))
@@ -33,7 +33,7 @@ class RemoteMegatron(ForeignContents):
         column.check()
         self._data, self._key = data, key_of(f"fingerprint {index.identity} {data.identity}")
         readers = readers_of(column, RemoteSharded([len(column)], lambda _: [column], lambda _: data, column.dtype))
-        super().__init__(prefix, "megatron", schema_of("text", readers), readers)
+        super().__init__(path, "megatron", schema_of("text", readers), readers)
 
     @functools.cached_property
     def remote(self) -> Remote:

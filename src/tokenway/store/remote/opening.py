@@ -23,7 +23,7 @@ def open_remote(request: RemoteRequest) -> Contents:
             with contextlib.suppress(FileNotFoundError):
                 return RemoteContents(url, Manifest.read(url), downloads)
         with contextlib.suppress(FileNotFoundError):
-            return RemoteMegatron(url.with_name(url.stem) if is_file_of_pair else url, downloads)
+            return RemoteMegatron(url, url.with_name(url.stem) if is_file_of_pair else url, downloads)
     names = url.files()
     if MANIFEST in names:
         check_no_split(url, request.split)
@@ -34,7 +34,7 @@ def open_remote(request: RemoteRequest) -> Contents:
         raise DataError(f"there is no {MANIFEST} here, and no .bin and .idx pair", remedy, str(url))
     split = choose_split(url, request.split, splits, lambda _: False)
     try:
-        contents = RemoteMegatron(url / split, downloads)
+        contents = RemoteMegatron(url, url / split, downloads)
     except FileNotFoundError as error:
         raise DataError("this file is missing", "Copy it again.", error.filename) from None
     contents.split = split
