@@ -10,6 +10,7 @@ import socket
 import subprocess
 import threading
 import time
+from pathlib import Path
 from unittest import mock
 
 from benchmarks.inputs import MissingInputError
@@ -23,18 +24,26 @@ def free_ports(count):
         return [stack.enter_context(socket.create_server((HOST, 0))).getsockname()[1] for _ in range(count)]
 
 
-def start_server(weed, folder):
-    """The process, and its S3 port."""
+@contextlib.contextmanager
+def running(weed, folder):
+    """Gives the server's S3 port."""
     identity = {"name": "bench", "credentials": [{"accessKey": KEY, "secretKey": SECRET}], "actions": ["Admin"]}
     (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
     names = [f"{part}.port{kind}" for part in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")]
-    flags = dict(zip(names, free_ports(len(names)), strict=True))
+    ports = free_ports(len(names))
+    flags = dict(zip(names, ports, strict=True))
     flags |= {"dir": folder, "ip": HOST, "ip.bind": HOST, "master.telemetry": "false", "s3": "true"}
     flags |= {"s3.config": folder / "s3.json", "s3.port.iceberg": 0, "master.volumeSizeLimitMB": 1024, "volume.max": 32}
     flags |= {f"{part}.localSocket": f"{part}.sock" for part in ("s3", "filer")}
     command = [weed, "server", *(f"-{name}={value}" for name, value in flags.items())]
-    with (folder / "log").open("w") as log:
-        return subprocess.Popen(command, stdout=log, stderr=log, cwd=folder), flags["s3.port"]
+    with (folder / "log").open("w") as log, subprocess.Popen(command, stdout=log, stderr=log, cwd=folder) as server:
+        try:
+            yield flags["s3.port"]
+        finally:
+            server.kill()
+            for port in ports:  # It has no option to put these elsewhere.
+                for path in Path("/tmp").glob(f"seaweedfs-*-{port}.sock"):
+                    path.unlink()
 
 
 def relay(listener, port, sent):
@@ -101,9 +110,7 @@ def serving(folder):
         settings |= {"AWS_ACCESS_KEY_ID": KEY, "AWS_SECRET_ACCESS_KEY": SECRET, "AWS_DEFAULT_REGION": "us-east-1"}
         settings |= {"AWS_EC2_METADATA_DISABLED": "true", "no_proxy": HOST, "NO_PROXY": HOST}
         stack.enter_context(mock.patch.dict(os.environ, settings))
-        server, port = start_server(weed, folder)
-        stack.callback(server.wait)
-        stack.callback(server.kill)
+        port = stack.enter_context(running(weed, folder))
         bucket = Bucket(port)
         delaying = multiprocessing.get_context("fork").Process(target=relay, args=(listener, port, bucket.sent))
         delaying.start()
