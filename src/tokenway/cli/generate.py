@@ -196,7 +196,7 @@ def generate(
 
 
 def _check_input(prompts: Names, inputs: Names, for_files: dict[str, object]) -> None:
-    from tokenway.jobs.generate.prompts import check_not_a_file
+    from tokenway.jobs.generate.generate import check_not_a_file
 
     for prompt in prompts or ():
         check_not_a_file(prompt, "To generate for the prompts in it, give --input FILE --out FILE.")

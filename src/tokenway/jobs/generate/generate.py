@@ -2,29 +2,37 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
+import re
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Unpack
 
 import numpy as np
 
-from tokenway.core.errors import DataError, check_options
+from tokenway.core.errors import DataError, brief, check_options
+from tokenway.core.files.locations import printable
 from tokenway.integrations.transformers.engine.engine import EngineOptions
 from tokenway.integrations.transformers.generation_config import with_stop_ids
 from tokenway.integrations.transformers.models import Device
 from tokenway.jobs.generate.grammars import JsonSchema, grammars_for
 from tokenway.jobs.generate.job import Generation, Job, Model, OnText, Prompt
-from tokenway.jobs.generate.prompts import Prompts, check_not_a_file, listed_prompts, prompt_rows, reader_for
+from tokenway.jobs.generate.prompts import Prompts, listed_prompts, prompt_rows, reader_for
 from tokenway.sampling.arrays import Seed
 from tokenway.sampling.logprobs import LogprobsMode
 from tokenway.sampling.noise import row_seeds
 from tokenway.sampling.params import Controls, RowParams
+from tokenway.sources.options import FORMATS
+from tokenway.store.native.manifest import MANIFEST
 from tokenway.text.chat.traits import say
 from tokenway.text.tokenizer.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from tokenway.text.chat.messages import Tools
     from tokenway.text.tokenizer.tokenizer import TokenizerSource
+
+_DATA_FILE = re.compile(rf"\S+\.({'|'.join(FORMATS)}|ndjson|txt)(\.\w{{2,4}})?", re.IGNORECASE)
 
 
 def generate(
@@ -108,3 +116,15 @@ def generate(
         if result.token_ids and (reader := readers[result.prompt_index]):
             result.message = reader.parse(result.token_ids)
     return [results[index] for index in range(count)]
+
+
+def check_not_a_file(prompt: str, remedy: str) -> None:
+    """Refuse the name of a file or a store, or what looks like a data file's. A plain word may be any folder's."""
+    is_there = False
+    with contextlib.suppress(OSError):  # Most prompts are too long for a name.
+        path = Path(prompt)
+        is_there = (
+            path.is_file() or (path / MANIFEST).is_file() or (bool(path.name) and "/" in prompt and path.is_dir())
+        )
+    if is_there or _DATA_FILE.fullmatch(prompt):
+        raise DataError(f"the prompt {brief(printable(prompt))} is the name of a file", remedy)

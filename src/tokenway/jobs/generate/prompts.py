@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import numbers
-import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, TypeAlias, TypedDict, Unpack, cast, overload
@@ -22,13 +20,9 @@ from tokenway.core.errors import (
     import_extra,
     strict_options,
 )
-from tokenway.core.files.locations import printable
 from tokenway.core.ragged import Array, Ragged, from_dlpack, on_host
 from tokenway.rows.batch import Batch, positions_of, without_padding
 from tokenway.rows.located import Row
-from tokenway.sources.options import FORMATS
-from tokenway.store.identity import vocabulary_digest
-from tokenway.store.native.manifest import MANIFEST
 from tokenway.text.chat.chat import ChatSplitter
 from tokenway.text.chat.conversation.conversation import Conversation
 from tokenway.text.chat.traits import say
@@ -44,8 +38,6 @@ if TYPE_CHECKING:
 Prompt: TypeAlias = "str | Messages | Conversation | Sequence[int] | Array | torch.Tensor | Mapping[str, object]"
 Prompts: TypeAlias = "Prompt | Iterable[Prompt]"
 Side = Literal["left", "right"]
-
-_DATA_FILE = re.compile(rf"\S+\.({'|'.join(FORMATS)}|ndjson|txt)(\.\w{{2,4}})?", re.IGNORECASE)
 
 
 class PromptOptions(TypedDict, total=False):
@@ -172,23 +164,14 @@ def check_one_form(chat: bool | None, rendered: bool) -> None:
         raise DataError("both chat and rendered are given", "Give one: a rendered string has its template already.")
 
 
-def check_not_a_file(prompt: str, remedy: str) -> None:
-    """Refuse the name of a file or a store, or what looks like a data file's. A plain word may be any folder's."""
-    is_there = False
-    with contextlib.suppress(OSError):  # Most prompts are too long for a name.
-        path = Path(prompt)
-        is_there = (
-            path.is_file() or (path / MANIFEST).is_file() or (bool(path.name) and "/" in prompt and path.is_dir())
-        )
-    if is_there or _DATA_FILE.fullmatch(prompt):
-        raise DataError(f"the prompt {brief(printable(prompt))} is the name of a file", remedy)
-
-
 def check_same_vocabulary(prompts: object, tokenizer: Tokenizer) -> None:
     """For a store, or a view of stores. Another tokenizer's ids would be in range, and mean other text."""
     for store in getattr(prompts, "stores", None) or [prompts]:
-        theirs = getattr(store, "vocabulary_digest", None)
-        if theirs and theirs != vocabulary_digest(tokenizer.files, Path(tokenizer.name)):
+        if (theirs := getattr(store, "vocabulary_digest", None)) is None:
+            continue
+        from tokenway.store.identity import vocabulary_digest  # Other prompts need none of the code for stores.
+
+        if theirs != vocabulary_digest(tokenizer.files, Path(tokenizer.name)):
             cause = f"its ids are not those of the tokenizer {tokenizer.name}"
             raise DataError(cause, "Prepare the prompts again with the model's tokenizer.", brief(store, 200))
 
