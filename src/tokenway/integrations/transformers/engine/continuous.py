@@ -117,13 +117,15 @@ class ContinuousBatch:
     def _verify(self, logits: torch.Tensor, drafts: Array) -> Array:
         """Gives how many tokens each row gained. They are the very ones that it would draw with no draft."""
         verified = on_host(self._sampler.verify_draft(logits, drafts))
-        for request, tokens in zip(self._running, verified.tolist(), strict=True):
+        gained = np.zeros(len(drafts), np.int64)
+        for row, (request, tokens) in enumerate(zip(self._running, verified.tolist(), strict=True)):
             if tokens[0] < 0:
                 refuse_logits(request.place)
             for token in tokens:
                 if token >= 0 and not request.finish_reason:
                     request.add_token(token)
-        return np.count_nonzero(verified >= 0, axis=1)
+                    gained[row] += 1
+        return gained
 
     def _verify_in_turn(self, logits: torch.Tensor, drafts: Array) -> Array:
         """The same, a position at a time, since a mask depends on the tokens before it."""
