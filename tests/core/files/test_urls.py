@@ -11,7 +11,7 @@ from unittest import mock
 import pytest
 
 from tokenway import DataError
-from tokenway.core.files.locations import locate, read_range, stat_of
+from tokenway.core.files.locations import locate, stat_of
 from tokenway.core.files.urls import ConflictError
 
 DATA = random.Random(0).randbytes(1 << 20)
@@ -51,7 +51,6 @@ def test_a_url_is_read_like_a_path(s3, tmp_path):
         file.write_bytes(DATA)
         assert file.is_file() and file.parent.is_dir() and stat_of(file).st_size == len(DATA)
         assert pickle.loads(pickle.dumps(file)).read_bytes() == DATA
-        assert read_range(file, 5, 9) == DATA[5:9]
         with file.open("rb") as stream:
             assert b"".join(stream) == DATA
             assert stream.seek(-3, 2) == len(DATA) - 3 and stream.read(9) == DATA[-3:]

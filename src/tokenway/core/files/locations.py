@@ -86,12 +86,3 @@ def stat_of(file: Location) -> Stat:
         return file.stat()
     status = file.stat()
     return Stat(status.st_size, f"{status.st_ino}-{status.st_mtime_ns}")
-
-
-def read_range(file: Location, start: int, stop: int) -> bytes:
-    """`stop` must not pass the file's end."""
-    if isinstance(file, Url):
-        return file.read_range(start, stop)
-    with file.open("rb") as stream:
-        stream.seek(start)
-        return stream.read(stop - start)

@@ -156,9 +156,9 @@ class Url:
 
         return self._request(read, size=stop - start) if stop > start else b""
 
-    def open(self, mode: Literal["rb"] = "rb", *, size: int | None = None, until: int = 2**63) -> BinaryIO:
-        """A stream that can seek. Giving the file's `size` saves a request. It reads little ahead past `until`."""
-        return io.BufferedReader(_Stream(self, self.stat().st_size if size is None else size, until), _FIRST_READ)
+    def open(self, mode: Literal["rb"] = "rb", *, until: int = 2**63) -> BinaryIO:
+        """A stream that can seek. It reads little ahead past `until`."""
+        return io.BufferedReader(_Stream(self, self.stat().st_size, until), _FIRST_READ)
 
     def download(self, path: Path, start: int = 0, stop: int | None = None) -> Path:
         """Gives `path` this file's size, and its bytes from `start` to `stop`. Other bytes stay as they are."""
