@@ -69,7 +69,7 @@ def test_a_store_in_a_bucket_is_converted_and_described(s3, tmp_path, stores):
     tw.convert([url, url], tmp_path / "both.parquet", "parquet")
     np.testing.assert_equal(list(tw.Store.open(tmp_path / "both.parquet")), list(stores["chat"]) * 2)
     pair = tw.convert(stores["long"], f"{s3.url}/pair", "megatron").path
-    assert tw.convert(pair, tmp_path / "back", "tokenway").rows == len(stores["long"])
+    assert tw.convert([f"{pair}.bin", f"{pair}.idx"], tmp_path / "back", "tokenway").rows == len(stores["long"])
 
 
 def test_export_and_score(s3, tmp_path, stores, command):
