@@ -27,7 +27,7 @@ def main():
     copying()
 
 
-def many_prompts(chats=256, few_shots=16):
+def many_prompts(chats=256, few_shots=32):
     title = f"generate, SmolLM2-135M, each answer to its first full stop or {NEW_TOKENS} tokens: seconds"
     row = table(title, "Prompts", "Tokens", "generate", "generate_batch", "tw.generate", "Ratio", "Positions per need")
     for name, prompts in _workloads(chats, few_shots).items():
