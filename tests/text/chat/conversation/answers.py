@@ -23,7 +23,7 @@ STRINGS = [
     *("}", "]", ")", ", ", "x=1, y=2", "f(a)", "key: value", "```json\n{}\n```", "<b>bold</b>", "&amp;", "]]>"),
     *("</tool_call>", "<tool_call>", "</parameter>", "</arg_value>", "</function>", "<|im_end|>", "<|tool_call_end|>"),
 ]
-SENTENCES = ["Let me see.", 'It is "cold", isn\'t it?', "One.\n\nTwo: {x} < [y]", "東京 😀", "f(x) = 1"]
+SENTENCES = ["Let me see.", 'It is "cold", isn\'t it?', "One.\n\nTwo: {x} < [y]", "大阪 🙂", "f(x) = 1"]
 
 
 def random_value(rng, kind=None, depth=0):
