@@ -16,6 +16,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:This chat template doesn't show 
 
 MORE, RESULT = {"role": "user", "content": "More."}, {"role": "tool", "content": "Cold"}
 CALL = calling(("run", {"count": 1}), reasoning_content="Hm.")
+REASONED = calling(content="Yes.", reasoning_content="Hm.")
 # Each has a seam of another kind, or needs another window.
 SEAMS = ["qwen3", "qwen3_6", "glm4moe", "gemma4_v5", "gptoss", "llama3_1", "deepseekv3_v2", "lfm2_2_5_v4"]
 SEAMS += ["mistral_nemo", "olmo3_instruct", "deepseekv4_1_flash"]
@@ -147,6 +148,18 @@ def test_given_answers_and_a_late_system_message_are_rendered_but_not_trained():
     assert chat.prompt_ids.tolist() == fresh(chat) and [trained(row, tok) for row in chat.rows()] == [["Yes<|im_end|>"]]
 
 
+@pytest.mark.parametrize("name", ["deepseekv3", "gptoss", "qwen3"])
+def test_calls_with_no_results_and_results_with_no_calls(name):
+    tok = family(name)[0]
+    steps = [(CALL, MORE), (CALL, MORE), (CALL, RESULT), (CALL, MORE), (REASONED, MORE)]
+    for first in (steps[0], (REASONED, MORE if name == "gptoss" else RESULT)):
+        chat = tw.Conversation(tok, QUESTION, TOOLS)
+        for answer, following in (first, *steps):
+            chat.add_sampled(fitted(tok, answer)[1])
+            chat.add(following)
+            assert chat.prompt_ids.tolist() == fresh(chat)
+
+
 def test_a_template_that_counts_turns_is_rendered_whole():
     source = "{% for m in messages %}{{ loop.index }}. {{ m.content }}<EOS>{% endfor %}{{ messages | length + 1 }}. "
     chat = tw.Conversation(tw.Tokenizer.load(family("qwen3")[0], source), QUESTION)
@@ -156,9 +169,16 @@ def test_a_template_that_counts_turns_is_rendered_whole():
         assert chat.prompt_ids.tolist() == fresh(chat, None)
 
 
-@pytest.mark.parametrize("name", ["qwen3", "gemma4_v5"])
-@pytest.mark.parametrize("answer", [CALL, calling(content="Yes.", reasoning_content="Hm.")], ids=["tools", "rewritten"])
-def test_a_late_turn_renders_and_encodes_no_more_than_an_early_one(name, answer, monkeypatch):
+@pytest.mark.parametrize(
+    ("name", "answer", "following"),
+    [
+        *((name, *step) for name in ("qwen3", "gemma4_v5") for step in ((CALL, RESULT), (REASONED, MORE))),
+        ("qwen3", calling(("run", {})), RESULT),  # Its empty thought is dropped at once.
+        ("qwen3", CALL, MORE),
+        ("qwen3", REASONED | {"content": "<tool_call>oops"}, RESULT),
+    ],
+)
+def test_a_late_turn_renders_and_encodes_no_more_than_an_early_one(name, answer, following, monkeypatch):
     tok = family(name)[0]
     chat, ids = tw.Conversation(tok, QUESTION, TOOLS), written(tok, QUESTION, answer)
     sizes, render, encode = [], tok.template.render, tok.encode_batch
@@ -166,7 +186,8 @@ def test_a_late_turn_renders_and_encodes_no_more_than_an_early_one(name, answer,
     monkeypatch.setattr(tok, "encode_batch", lambda some, *a, **k: sizes.append(len(some[0])) or encode(some, *a, **k))
     work = []
     for _ in range(30):
-        chat.add(RESULT if "tool_calls" in chat.add_sampled(ids) else MORE)
+        chat.add_sampled(ids)
+        chat.add(following)
         assert len(chat.prompt_ids)
         work.append(sum(sizes))
         sizes.clear()
@@ -196,7 +217,7 @@ def test_a_fork_or_a_pickle_goes_its_own_way(twin_of):
 def test_rows_go_into_pack_collate_and_prepare(tmp_path):
     tok = tokenizer("qwen", "qwen3")
     chat = tw.Conversation(tok, QUESTION, TOOLS)
-    count = sum(len(play(chat, answer)[1]) for answer in [CALL, calling(content="Yes.", reasoning_content="Hm.")] * 2)
+    count = sum(len(play(chat, answer)[1]) for answer in [CALL, REASONED] * 2)
     rows = chat.rows()
     store = tw.prepare(rows, tmp_path / "store", tok, quiet=True)
     assert len(rows) == len(store) == 2

@@ -19,9 +19,17 @@ from tokenway.text.chat.one_pass import sample_message
 from tokenway.text.chat.traits import SAMPLE_TOOLS, Options, Traits, sample_call, sample_result, say
 from tokenway.text.tokenizer.engines.exact import any_of
 
-_CALLED = [say("user", "Hi"), sample_call(), sample_result("ok")]
+_QUESTION, _ANSWER = say("user", "Hi"), say("assistant", "Done.")
+_CALLED = [_QUESTION, sample_call(), sample_result("ok")]
+# What stands for the past, by whether that has a call, and whether it has a result.
+_LEADS = {
+    (True, True): _CALLED,
+    (True, False): _CALLED[:2],
+    (False, True): [_QUESTION, _ANSWER, sample_result("ok")],
+    (False, False): [],
+}
 # Each step is an answer and what follows it, in the letters of one_pass.py.
-_SAMPLE_STEPS = ("Au", "Ct", "ct", "Dt", "Ptt", "ct", "Au", "au", "ct", "Ctu", "dt", "Ct", "au", "Au", "Au", "au")
+_SAMPLE_STEPS = ("Au", "Ct", "ct", "Dt", "Ptt", "ct", "Au", "au", "ct", "Ctu", "dt", "Ct", "au", "Au", "Au", "Ct", "At")
 
 
 class Reach(NamedTuple):
@@ -29,16 +37,19 @@ class Reach(NamedTuple):
 
     Attributes:
         earlier: the answer before it too, if that has any of these parts, because the template then changes it.
+        to_final: all since the last answer without calls, where a question can come between calls.
         has_tools: the tools. Writing them out is often most of a template's work.
     """
 
     earlier: tuple[str, ...]
+    to_final: bool
     has_tools: bool
 
 
 _REACHES = [
-    Reach(earlier, has_tools)
+    Reach(earlier, to_final, has_tools)
     for earlier in ((), ("content",), ("reasoning_content",), ("content", "reasoning_content"))
+    for to_final in (False, True)
     for has_tools in (False, True)
 ]
 
@@ -51,7 +62,7 @@ class Transcript:
         self._traits, self._options, self.reach = traits, options, reach
         self._is_tested = any_of(list(traits.template.tested_strings)).search
         self._head: list[Message] = []  # The system messages that it starts with.
-        self._first_result: int | None = None
+        self._first_call = self._first_result = 0  # Their indices, once there are any.
         self._called_prompt: str | None = None
 
     def copy(self) -> Transcript:
@@ -66,8 +77,10 @@ class Transcript:
             self._head = [*self._head, message]
         elif is_system or (role == "user" and self._is_tested(message["content"])):
             self.reach = None  # It may be a switch, which acts long after it has left the window.
-        elif role in ("tool", "ipython") and self._first_result is None:
-            self._first_result = len(self.messages)
+        elif role in ("tool", "ipython"):
+            self._first_result = self._first_result or len(self.messages)
+        elif "tool_calls" in message:
+            self._first_call = self._first_call or len(self.messages)
         self.messages.append(message)
 
     def prompt(self) -> str:
@@ -127,28 +140,29 @@ class Transcript:
     def _window(self, since: int) -> tuple[list[Message], list[Message]]:
         """What stands for the messages before `since`, and those from there on."""
         messages, head = self.messages, self._head
-        start = self._window_start(since, self.reach.earlier) if self.reach else 0
+        start = self._window_start(since, self.reach) if self.reach else 0
         if start <= len(head):
             return messages[:since], messages[since:]
-        lead = _CALLED
-        if messages[start]["role"] == "user":
-            had_results = self._first_result is not None and self._first_result < start
-            lead = [*_CALLED, say("assistant", "Done.")] if had_results else []
+        # Some templates write the chat's first call, or its first result, otherwise than the later ones.
+        had_call, had_result = (0 < first < start for first in (self._first_call, self._first_result))
+        lead = _LEADS[had_call, had_result]
+        if had_result and messages[start]["role"] == "user":
+            lead = [*lead, _ANSWER]
         return head + lead + messages[start:since], messages[since:]
 
-    def _window_start(self, since: int, parts: tuple[str, ...]) -> int:
-        """An answer after a tool's result, or a question after a final answer; 0 if there is neither."""
+    def _window_start(self, since: int, reach: Reach) -> int:
+        """An answer after a tool's result, or else a question; 0 if there is neither."""
         messages, start = self.messages, since
-        if parts:
+        if reach.earlier:
             answer = next((index for index in range(since - 1, 0, -1) if messages[index]["role"] == "assistant"), 0)
-            if any(map(messages[answer].get, parts)):
+            if any(map(messages[answer].get, reach.earlier)):
                 start = answer
-        only_calls = all(message["role"] == "tool" or "tool_calls" in message for message in messages[start:])
-        if only_calls and messages[start - 1]["role"] == "tool" and messages[start]["role"] == "assistant":
+        roles = [message["role"] for message in messages[max(start - 1, 0) :]]
+        if roles[:2] == ["tool", "assistant"] and roles[-1] == "tool" and "user" not in roles:
             return start
-        # A final answer or a new question can change all since the last final answer.
-        earlier = range(start - 1, 0, -1)
-        return next((i for i in earlier if messages[i]["role"] == "user" and _is_final(messages[i - 1])), 0)
+        # A final answer or a new question can change all since the last question.
+        questions = (index for index in range(start - 1, 0, -1) if messages[index]["role"] == "user")
+        return next((index for index in questions if not reach.to_final or _is_final(messages[index - 1])), 0)
 
 
 def learn_reach(traits: Traits, *, has_system: bool, has_tools: bool) -> Reach | None:
