@@ -73,7 +73,9 @@ class LoaderOptions(BatchOptions, OrderOptions, total=False):
 
 
 class Loader(Cursor, Generic[ArrayT]):
-    """Batches of `rows`, each a pure function of the data, the settings and one position in a global order.
+    """Gives shuffled batches of a store, a view or a list, sharded over ranks and resumable at any world size.
+
+    Each batch is a pure function of the data, the settings and one position in a global order.
 
     Iterating gives the rest of the current epoch, and iterating again gives the next. Every row comes once an epoch and
     every rank gets the same number of batches: the last step is spread over the ranks, and a rank left with nothing
@@ -193,7 +195,7 @@ class Loader(Cursor, Generic[ArrayT]):
 
     @property
     def dataset(self) -> View:
-        """`rows`, under the name that trainers look for."""
+        """The loader's `rows`, under the name that trainers look for."""
         if is_called_from(["accelerate.data_loader"]):  # It is about to build a DataLoader that skips batches.
             raise DataError("a Loader can't be resumed by skipping", "Use tw.TrainerMixin, or its load_state_dict.")
         return self.rows

@@ -47,7 +47,9 @@ class Isolation:
 def check_isolation(
     model: nn.Module, *, pad_id: int | None = None, layout: LayoutName = "flat", **options: Unpack[ShapeOptions]
 ) -> Isolation:
-    """Run a few packed batches through `model`, and see whether each sequence gets the outputs that it gets alone.
+    """Check that a model keeps packed examples from attending to each other.
+
+    It runs a few packed batches through `model`, and sees whether each sequence gets the outputs that it gets alone.
 
     The batches are those of `collate` with `model=model` and these `options`: give those that you train with, such as
     `kind="tagging"` for an encoder. One sequence is longer than any window of the model's, unless `length` is less. The

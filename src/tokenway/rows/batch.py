@@ -56,7 +56,7 @@ def positions_of(mask: Array) -> Array:
 
 
 class Batch(dict[str, ArrayT]):
-    """A dict of exactly the model's inputs, so `model(**batch)` is right. All else is an attribute.
+    """One batch: a dict of exactly the model's inputs, so you can call `model(**batch)`. All else is an attribute.
 
     It holds NumPy arrays or torch tensors, and in some layouts a few plain settings, such as `use_cache`.
 

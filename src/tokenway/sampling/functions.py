@@ -63,7 +63,7 @@ def sample(
     logprobs_mode: LogprobsMode = "raw",
     shard: VocabShard | None = None,
 ) -> Tensorlike | Sampled[Tensorlike]:
-    """Each row's next token, int64 `[B]`, of the same kind as `logits` and on its device.
+    """Draw each row's next token from its logits, as int64 `[B]`. A tensor gives a tensor on the same device.
 
     A token is a pure function of its row's logits, params, history, seed and step. A row with NaN, +inf or no allowed
     token gives -1.
@@ -103,7 +103,9 @@ def process_logits(
     backend: BackendName | None = None,
     bitmask: Tensorlike | None = None,
 ) -> SameKind:
-    """New float32 `[B, V]` logits whose softmax is what `sample` draws from: scaled, and -inf where removed.
+    """Apply the sampling controls to logits, without drawing a token.
+
+    It gives new float32 `[B, V]` logits whose softmax is what `sample` draws from: scaled, and -inf where removed.
 
     A greedy row keeps only its best token, unscaled. A row for which `sample` gives -1 is all -inf. Arguments are as
     in `sample`; only XTC uses `seed` and `step`. A gradient flows to the logits of the tokens that are kept.

@@ -18,7 +18,7 @@ _Values = TypeVar("_Values", covariant=True)
 
 
 class Sampled(NamedTuple, Generic[_Values]):
-    """Tokens with their log-probabilities, of the same kind as the logits.
+    """The result of sampling with `logprobs`: tokens and their log-probabilities, NumPy or torch as the logits were.
 
     Attributes:
         tokens: int64 `[B]`.

@@ -125,6 +125,7 @@ class SamplingParams:
     @functools.cached_property
     def packed(self) -> PackedParams:
         # Rows hold only its address, so threads that race here must all get the one that stays.
+        """These settings in the form that the kernels read."""
         return vars(self).setdefault("packed", PackedParams(SimpleNamespace(**self._settings())))
 
     def _settings(self) -> Controls:

@@ -44,7 +44,9 @@ class _State(TypedDict):
 
 
 class Sampler:
-    """Gives the tokens that `sample` would, given each row's history so far. Use it from one thread at a time.
+    """Draws tokens in a decoding loop, and keeps each row's history.
+
+    It gives the tokens that `sample` would, given each row's history so far. Use it from one thread at a time.
 
     Token counts are kept up to date, so the penalties cost the same at any length. A row finishes when it draws one of
     its `stop_token_ids`.
@@ -86,7 +88,7 @@ class Sampler:
 
     @property
     def finished(self) -> Array:
-        """bool `[B]`."""
+        """Which rows have drawn a stop token, as bool `[B]`."""
         self._catch_up()
         return self._rows.table["is_finished"] != 0
 
@@ -192,7 +194,10 @@ class Sampler:
         draft_probs: Tensorlike | None = None,
         bitmask: Tensorlike | None = None,
     ) -> SameKind:
-        """`verify_draft` for these rows, adding its tokens to them. A finished row gives only -1."""
+        """Check draft tokens as `tw.verify_draft` does, and add the result to these rows.
+
+        A finished row gives only -1.
+        """
         if self._shard is not None:
             raise DataError("a shard can't verify a draft", "Gather the logits, and use a sampler without the shard.")
         self._leave_device()

@@ -57,7 +57,9 @@ def verify_draft(
     bitmask: Tensorlike | None = None,
     backend: BackendName | None = None,
 ) -> SameKind:
-    """int64 `[B, n + 1]`: each row's accepted draft tokens, one token more from the target, then -1.
+    """Accept or reject draft tokens, for speculative decoding.
+
+    It gives int64 `[B, n + 1]`: each row's accepted draft tokens, one token more from the target, then -1.
 
     The tokens are distributed exactly as if `sample` had drawn them one by one. Nothing follows a stop token.
 

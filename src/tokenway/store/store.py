@@ -122,6 +122,7 @@ class Store:
 
     @property
     def pad_id(self) -> int | None:
+        """The id that pads this store's batches, or None if its format records none."""
         return self.schema.pad_id
 
     @property
@@ -131,6 +132,7 @@ class Store:
 
     @property
     def manifest(self) -> Manifest:
+        """What was recorded when the store was written. Other tools' formats have no manifest."""
         if not isinstance(self.contents, NativeContents):
             raise DataError(f"{self.format} data has no manifest", "Convert it with --to tokenway.", str(self.path))
         return self.contents.manifest
@@ -147,7 +149,7 @@ class Store:
 
     @property
     def dictionary(self) -> Dictionary | None:
-        """fairseq's, where the ids are defined by one."""
+        """The fairseq dictionary that defines the ids, if there is one."""
         contents = self.tokenizer_files.get(DICTIONARY)
         return None if contents is None else Dictionary(contents, str(self.path))
 
@@ -190,7 +192,7 @@ class Store:
         return self.contents.trained_tokens(self._position(index))
 
     def count_trained(self, indices: Array) -> Array:
-        """`trained_tokens` of the rows at the int64 `indices`."""
+        """Count the trained tokens of the rows at the int64 `indices`, as `trained_tokens` does for all."""
         return self.contents.count_trained(indices)
 
     def __len__(self) -> int:
@@ -212,6 +214,7 @@ class Store:
         return {name: reader.row(position) for name, reader in self.readers.items()}
 
     def lengths(self, field: str) -> Array:
+        """Each row's length in one field, such as `input_ids`. No token is read."""
         return self.readers[field].lengths()
 
     def locate(self, indices: Array) -> dict[str, Spans]:

@@ -16,7 +16,7 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
 class Detokenizer:
-    """Streams one sequence's text.
+    """Turns one sequence's tokens into text as they arrive, for streaming.
 
     It never gives half a character or part of a stop string, and a token costs the same at any length, and
     with any number of stop strings.

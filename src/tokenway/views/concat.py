@@ -26,7 +26,7 @@ def concat(
     extras: Collection[str] = (),
     align: Alignments | None = None,
 ) -> Concat:
-    """Every row of the first source, then every row of the second, and so on. Nothing is copied.
+    """Join sources end to end: every row of the first, then every row of the second, and so on. Nothing is copied.
 
     Args:
         sources: stores, packs, windows or lists, of one kind and one tokenizer. Text and chats may be joined.

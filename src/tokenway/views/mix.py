@@ -41,7 +41,7 @@ def mix(
     extras: Collection[str] = (),
     align: Alignments | None = None,
 ) -> Mix:
-    """Rows drawn from `sources` so that every stretch has them in the ratio of `weights`.
+    """Mix sources by weight, so that every stretch of rows has them in the ratio of `weights`.
 
     Each source is gone through in a shuffled order, and then again in another; the next epoch goes on where this one
     stopped. So a small source repeats, and none repeats a row before it has given them all.

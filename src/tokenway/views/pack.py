@@ -35,7 +35,7 @@ def pack(
     extras: Collection[str] = (),
     align: Alignments | None = None,
 ) -> Pack:
-    """Rows of at most `length` tokens, each of whole examples. The plan comes from their lengths and `seed` alone.
+    """Pack whole examples into rows of at most `length` tokens. The plan comes from their lengths and `seed` alone.
 
     A packed row has its examples' fields end to end, and `position_ids` that start again at each example.
 

@@ -34,7 +34,7 @@ def subset(
     extras: Collection[str] = (),
     align: Alignments | None = None,
 ) -> Subset:
-    """The rows at `indices`: a slice, row numbers, or a mask with True for each row to keep.
+    """Keep the rows at `indices`: a slice, row numbers, or a mask with True for each row to keep.
 
     What a mask leaves out is counted in `losses`. With `seed`, a slice or numbers are places in a shuffled order.
     Windows and mixes are taken as they are in their first epoch. `kind`, `extras` and `align` are for a list's rows,
@@ -99,7 +99,9 @@ def split(
     extras: Collection[str] = (),
     align: Alignments | None = None,
 ) -> list[Subset]:
-    """Parts that share no record and leave no row out. Where each record is one row, no table of rows is built.
+    """Split rows into parts, as for training and validation. The parts share no record, and leave no row out.
+
+    Where each record is one row, no table of rows is built.
 
     Args:
         shares: each part's weight, such as `[98, 1, 1]`. One number gives a training and a validation part, and is the

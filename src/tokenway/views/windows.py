@@ -37,7 +37,7 @@ def windows(
     extras: Collection[str] = (),
     align: Alignments | None = None,
 ) -> Windows:
-    """Rows of exactly `length` tokens from the joined documents, which are shuffled anew for each epoch.
+    """Join documents and cut them into rows of exactly `length` tokens. They are shuffled anew for each epoch.
 
     A row has `input_ids`, `labels` and `next_label`: the token after the window, which the `megatron` layout trains as
     the last label. A document is one of `rows`; token values are never looked at. Per-token fields come along, and a

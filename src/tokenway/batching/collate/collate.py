@@ -57,7 +57,7 @@ def collate(
     return_tensors: Literal["np", "pt"] | None = None,
     **options: Unpack[CollateOptions],
 ) -> Batch[Array] | Batch[Tensor]:
-    """A batch from dicts of lists, arrays or tensors: a `collate_fn` or `data_collator`.
+    """Make one batch from dicts of lists, arrays or tensors. It serves as a `collate_fn` or `data_collator`.
 
     The rows' fields show their kind; where they have two readings, give `kind`. A field with a value for each token
     stays beside its tokens. Any other array of numbers goes to the model, padded on every axis; single values and

@@ -27,7 +27,7 @@ _TYPICAL_ROW_TOKENS = 1024  # For `shuffle_block`, where the rows are not ours.
 
 
 class BatchOrder(Cursor):
-    """This rank's batches as lists of row numbers: a torch `batch_sampler` that resumes as a `Loader` does.
+    """Gives a torch `DataLoader` this rank's batches of row numbers: a `batch_sampler` that resumes as `Loader` does.
 
     A dataset has no filler row to give, so where the last step has fewer rows than ranks it takes some from the step
     before. Otherwise the batches are a `Loader`'s.

@@ -104,6 +104,7 @@ class TrainerMixin(TrainerHooks, TrlHooks):
         return self._newest
 
     def get_eval_dataloader(self, eval_dataset: object = None) -> object:
+        """Batch a store or view in order, for `evaluate`. Other datasets are left to the trainer."""
         self._evaluated = None
         rows = self.eval_dataset if eval_dataset is None else eval_dataset
         rows = self.eval_dataset[rows] if isinstance(rows, str) else rows
@@ -112,6 +113,7 @@ class TrainerMixin(TrainerHooks, TrlHooks):
         return self._in_order(self._make_loader(rows, "predict" if self.compute_metrics else "evaluate"))
 
     def get_test_dataloader(self, test_dataset: object) -> object:
+        """Batch a store or view in order, for `predict`. Other datasets are left to the trainer."""
         self._evaluated = None
         if not _is_ours(test_dataset):
             return super().get_test_dataloader(test_dataset)
@@ -135,6 +137,7 @@ class TrainerMixin(TrainerHooks, TrlHooks):
         return self._loader.epoch_after(max_steps - done, accumulation), *values[1:-1], max_steps
 
     def get_batch_samples(self, epoch_iterator: Iterator[object], num_batches: int, device: device) -> object:
+        """Fetch one optimizer step's batches, and note the loader's state from before them."""
         if self._loader is not None:
             self._loader.require_isolation(self.model)  # Only now is a sharded model sure to be ready to run.
             # A checkpoint that a signal asks for may come before these batches are trained on.
@@ -142,6 +145,7 @@ class TrainerMixin(TrainerHooks, TrlHooks):
         return super().get_batch_samples(epoch_iterator, num_batches, device)
 
     def prediction_step(self, *args: object, **kwargs: object) -> object:
+        """Evaluate one batch, once the model is known to keep packed examples apart."""
         if self._evaluated is not None:
             self._evaluated.require_isolation(self.model)
         return super().prediction_step(*args, **kwargs)
@@ -153,6 +157,7 @@ class TrainerMixin(TrainerHooks, TrlHooks):
         return_outputs: bool = False,
         num_items_in_batch: Tensor | int | None = None,
     ) -> object:
+        """Compute the trainer's own loss. For `SFTTrainer` on the CPU, only the labelled tokens get logits."""
         with contextlib.ExitStack() as stack:
             if self._trl is trl.SFT and isinstance(inputs, Batch):
                 inputs = dict(inputs)

@@ -34,7 +34,9 @@ def custom_generate(
     params: RowParams | None = None,
     **inputs: object,
 ) -> torch.Tensor | ModelOutput:
-    """`model.generate(..., custom_generate=tw.custom_generate)` returns what it would, but draws with our sampler.
+    """Use Tokenway's sampler inside transformers' `generate`.
+
+    `model.generate(..., custom_generate=tw.custom_generate)` returns what it would, but draws with our sampler.
 
     The generation config, logits processors, stopping criteria and streamer all apply. Two options are added:
 

@@ -40,7 +40,7 @@ def decontaminate(
     extras: Collection[str] = (),
     align: Alignments | None = None,
 ) -> Decontaminated:
-    """The rows that share no run of `n` token ids with held-out data. `losses` counts the others.
+    """Drop the rows that share a run of `n` token ids with held-out data, such as a benchmark. `losses` counts them.
 
     Every sequence of a row is searched, whether it is trained or not. Boilerplate doesn't count toward `n`: special
     tokens, a chat template's own words, and text that many rows have, such as a system prompt. docs/curating.md has

@@ -24,7 +24,7 @@ _COPIED = np.dtype(np.int32)
 def dedup(
     rows: RowsLike, *, kind: KindName | None = None, extras: Collection[str] = (), align: Alignments | None = None
 ) -> Masked:
-    """The rows without repeats: of those with the same token ids, the first is kept. `losses` counts the others.
+    """Drop repeated rows: of those with the same token ids, the first is kept. `losses` counts the others.
 
     All of a row's sequences must be equal, such as both sides of a pair. Labels and kept fields are not compared.
     Hashes only find the candidates: a row is left out after its ids were compared with those of the row that stays.

@@ -24,7 +24,7 @@ Continuation: TypeAlias = "str | Ids"
 
 
 class Likelihood(NamedTuple):
-    """What a model makes of one continuation.
+    """The result of `loglikelihood` for one continuation.
 
     Attributes:
         logprob: the sum of its tokens' log-probabilities.

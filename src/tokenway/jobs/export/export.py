@@ -91,7 +91,9 @@ def export(
     storage_options: StorageOptions | None = None,
     progress: bool = True,
 ) -> Exported:
-    """Write `out/{input}/{input}_{batch}.bin`, each `[batch_size, length]`, with `labels.bin` and `manifest.json`.
+    """Write rows as fixed-shape input files, for an accelerator's runtime.
+
+    It writes `out/{input}/{input}_{batch}.bin`, each `[batch_size, length]`, with `labels.bin` and `manifest.json`.
 
     The last batch is filled up with rows that the manifest flags. An earlier export in `out` is replaced once the new
     one is complete; no other file there is touched.

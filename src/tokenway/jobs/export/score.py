@@ -65,7 +65,9 @@ def score(
     max_answer_length: int = 30,
     storage_options: StorageOptions | None = None,
 ) -> Scores:
-    """JSON data: the measures for the export's kind of labels, over every exported row and no filler.
+    """Measure a runtime's outputs against the labels of an export.
+
+    The result is JSON data: the measures for the export's kind of labels, over every exported row and no filler.
 
     Args:
         outputs: a folder with `{input}_{batch}_{output}.bin` or `.npy`, or msame's name, for each batch. One that is

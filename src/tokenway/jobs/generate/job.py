@@ -37,7 +37,7 @@ _OF_THE_RUN = dict.fromkeys(["transformers_version", "dtype"])  # A config has t
 
 @dataclass
 class Generation:
-    """One continuation of a prompt.
+    """One result of `generate`: a continuation of a prompt.
 
     Attributes:
         prompt_index: which prompt this continues.

@@ -97,7 +97,10 @@ def encode_prompts(
     src: int | None = None,
     group: ProcessGroup | None = None,
 ) -> Batch[Array] | Batch[torch.Tensor]:
-    """int64 `[B, L]` `input_ids`, `attention_mask` and `position_ids`, with each prompt's length in `.lengths`.
+    """Tokenize prompts into one padded batch, for generating.
+
+    The batch has int64 `[B, L]` `input_ids`, `attention_mask` and `position_ids`, with each prompt's length in
+    `.lengths`.
 
     Args:
         prompts: a string, a conversation or a sequence of ids (a list, array, tensor or row of a prompts store); a

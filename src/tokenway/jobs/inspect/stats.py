@@ -90,7 +90,10 @@ class _Occurrences(NamedTuple):
 
 @strict_options
 def stats(store: StoreLike, length: int | None = None, *, split: str | None = None) -> Stats:
-    """JSON data: counts, lengths, classes, what `prepare` changed or rejected, and the waste at a fixed `length`.
+    """Describe a store or a view.
+
+    The result is JSON data: counts, lengths, classes, what `prepare` changed or rejected, and the waste at a fixed
+    `length`.
 
     Where a row has several sequences, its length is the longest one's.
     """

@@ -32,7 +32,9 @@ _BYTES_AT_ONCE = 1 << 19  # Stays in the cache from the checksum to the range.
 def verify(
     store: Store | str | os.PathLike[str], *, split: str | None = None, tokenizer: TokenizerSource | None = None
 ) -> None:
-    """Check checksums, offsets, the columns' lengths and the ids' range. A `DataError` names the first damaged file.
+    """Check a store for damage, by reading all of it.
+
+    It checks checksums, offsets, the columns' lengths and the ids' range. A `DataError` names the first damaged file.
 
     Other tools' formats have no checksums, and only fairseq's know their vocabulary; `tokenizer` supplies one.
     """

@@ -45,7 +45,9 @@ def build(
     progress: bool = True,
     quiet: bool = False,
 ) -> Mix:
-    """The mix that a YAML file describes, with its sources in the file's order. docs/recipes.md has the keys.
+    """Prepare the sources that a YAML recipe lists, and give their mix, with the sources in the file's order.
+
+    docs/recipes.md has the keys.
 
     A store that is missing is prepared, and one whose inputs, options or functions have changed is prepared again. A
     store that this recipe did not make is never replaced.

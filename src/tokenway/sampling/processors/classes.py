@@ -65,6 +65,7 @@ class Processor:
 
     @functools.cached_property
     def defaults(self) -> dict[str, object]:
+        """Each option's default value, by name."""
         return {field.name: field.default for field in dataclasses.fields(self)}
 
     @functools.cached_property
@@ -209,7 +210,9 @@ class MinP(Processor):
 
 @_with_options
 class Sample(_ReadsOutput):
-    """int64 `[B]` ids, drawn where `do_sample` and the best elsewhere. `seed` and `step` are as in `sample`.
+    """Draws each row's token, or takes the best where `do_sample` is false. It gives int64 `[B]` ids.
+
+    `seed` and `step` are as in `sample`.
 
     With `as_scores`, the result is 0 at the chosen token and -inf elsewhere, which makes `model.generate` take it.
     """
@@ -224,7 +227,7 @@ class Sample(_ReadsOutput):
 
 @_with_options
 class Greedy(Processor):
-    """int64 `[B]`, the best ids. `as_scores` is as in `Sample`."""
+    """Chooses each row's best token, and gives int64 `[B]` ids. `as_scores` is as in `Sample`."""
 
     place = 8
 
@@ -235,7 +238,7 @@ class Greedy(Processor):
 
 
 class LogSoftmax:
-    """Scores to log-probabilities."""
+    """Turns scores into log-probabilities."""
 
     @np.errstate(all="ignore")
     def __call__(self, input_ids: TokenRows | None, scores: SameKind) -> SameKind:

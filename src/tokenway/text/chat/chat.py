@@ -50,7 +50,7 @@ def encode_chat(
     ignore: str | Collection[str] = (),
     **variables: object,
 ) -> list[dict[str, NDArray[np.int64]]]:
-    """A conversation's rows: one, or more where the template rewrites history.
+    """Tokenize a conversation for training. It gives one row, or more where the template rewrites history.
 
     Each has int64 `input_ids` and `labels`, aligned and unshifted, with -100 where a token is not trained.
 

@@ -59,7 +59,9 @@ class TokenFacts(TypedDict):
 
 
 class Tokenizer:
-    """Gives the ids that the `tokenizers` library gives, but a special token's spelling in a text stays text.
+    """Turns text into token ids and back, and holds a model's chat template. Make one with `Tokenizer.load`.
+
+    The ids are those of the `tokenizers` library, but a special token that is written in a text stays text.
 
     Safe to share between threads, and picklable.
 
@@ -141,7 +143,7 @@ class Tokenizer:
             raise error.error from None
 
     def encode_batch(self, texts: Iterable[str], add_special_tokens: bool = True, *, rendered: bool = False) -> Ragged:
-        """`encode` for many texts, as one ragged array with `len()` and `[i]`."""
+        """Turn many texts into ids, as `encode` does. The result is one ragged array with `len()` and `[i]`."""
         if isinstance(texts, str):
             raise DataError("encode_batch got one string", "Give a list of strings, or call encode.")
         texts = list(texts)
@@ -192,6 +194,7 @@ class Tokenizer:
 
     @functools.cached_property
     def decoders(self) -> list[str]:
+        """The types of the decoder's steps in `tokenizer.json`, in order."""
         return [step.get("type", "") for step in stages(self.definition.pipeline.get("decoder"))]
 
     @functools.cached_property
@@ -201,6 +204,7 @@ class Tokenizer:
 
     @functools.cached_property
     def engine(self) -> BpeEngine | SubwordEngine | ExactEngine:
+        """The fastest engine that gives this tokenizer's exact ids."""
         pipeline, exact = self.definition.pipeline, self.exact
         return BpeEngine.load(pipeline, exact, self.vocab_size) or SubwordEngine.load(pipeline, exact) or exact
 
@@ -225,7 +229,7 @@ class Tokenizer:
         return before, between, after, probe.type_ids[second[0]] == 1
 
     def closing(self, suffix: list[int]) -> list[int]:
-        """`suffix` or, if it is empty, the end token."""
+        """The ids that end a document: `suffix` or, if it is empty, the end token."""
         if suffix:
             return suffix
         if self.eos_id is None:
@@ -235,6 +239,7 @@ class Tokenizer:
 
     @functools.cached_property
     def template(self) -> ChatTemplate:
+        """The default chat template. A tokenizer with none raises a `DataError`."""
         from tokenway.text.templates.template import ChatTemplate  # Plain text needs no Jinja.
 
         if "default" not in self.definition.templates:
@@ -249,6 +254,7 @@ class Tokenizer:
 
     @property
     def token_facts(self) -> TokenFacts:
+        """What a store records about this tokenizer's ids, so that batching needs no tokenizer."""
         specials = self.exact.special_ids
         # The unknown token stands for text, unless it is the end token too.
         markup = {number for number in specials.values() if number != self.unknown_id or number == self.eos_id}

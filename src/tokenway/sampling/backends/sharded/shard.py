@@ -19,7 +19,9 @@ def refuse_rare_cuts(has_rare_cuts: bool) -> None:
 
 
 class VocabShard:
-    """This rank's columns of the logits, for `sample` and `Sampler`. Every rank of the group builds one, together.
+    """Lets `sample` and `Sampler` draw from logits whose vocabulary is split over ranks.
+
+    It describes this rank's columns of the logits. Every rank of the group builds one, together.
 
     The slices follow one another in rank order. Every rank then gets the token that one device would draw from the
     whole row, with the seeds of the group's first rank, and sends data whose size doesn't depend on the vocabulary's.
