@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: demo test bench gpu
+.PHONY: demo docs test bench gpu
 
 demo: .venv/installed
 	$(BIN)/tokenway prepare examples/chats.jsonl --out build/demo --tokenizer $(MODEL) --overwrite
@@ -10,7 +10,10 @@ demo: .venv/installed
 	$(BIN)/python examples/load_batches.py build/demo
 	$(BIN)/tokenway generate $(MODEL) "What is the capital of France?" --temperature 0
 
-test: .venv/installed
+docs: .venv/installed
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
+
+test: .venv/installed docs
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy

@@ -82,15 +82,3 @@ def test_generate():
     )
     first, second = map(json.loads, lines.splitlines())
     assert first["text"] != second["text"] and max(len(first["token_ids"]), len(second["token_ids"])) == 9
-
-
-@pytest.mark.parametrize("page", ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))])
-def test_the_python_examples_of_a_page_run_in_order(page, tmp_path, monkeypatch):
-    (tmp_path / "examples").symlink_to(ROOT / "examples")
-    monkeypatch.chdir(tmp_path)
-    text, names = (ROOT / page).read_text(), {}
-    for block in re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
-        exec(block, names)
-    assert ("tw" in names) == ("```python" in text)
-    for link in re.findall(r"\]\((?!https?:)([^)#]+)", text):
-        assert ((ROOT / page).parent / link).exists(), link

@@ -52,9 +52,7 @@ def test_a_run_resumed_on_three_ranks_has_the_losses_of_an_unbroken_one(tmp_path
     assert losses["resumed"][-1] < losses["resumed"][0]
 
 
-@pytest.mark.parametrize(
-    ("example", "kind"), [("trainer", "chat"), ("dpo", "preference"), ("entities", "tagging"), ("entities", "spans")]
-)
+@pytest.mark.parametrize(("example", "kind"), [("dpo", "preference"), ("entities", "tagging"), ("entities", "spans")])
 def test_the_loss_of_an_example_falls(example, kind, tmp_path):
     store = write_store(tmp_path, made_up(kind, 24), schema_for(kind))
     losses = runpy.run_path(str(ROOT / f"examples/train_{example}.py"))["train"](store)

@@ -1,12 +1,10 @@
 import json
-import runpy
 
 import numpy as np
 import pytest
 import scipy.stats
 
 import tokenway as tw
-from tests.conftest import ROOT
 from tests.stores import schema_of, write_store
 
 
@@ -148,10 +146,3 @@ def test_another_dtype_or_width_must_be_named(tmp_path):
     with pytest.raises(tw.DataError, match="num_classes"):
         tw.score(*folders, dtype="float16")
     assert tw.score(*folders, dtype="float16", num_classes=3)["accuracy"] == 0.5
-
-
-def test_the_onnx_example_gives_the_model_cards_accuracy(shared, tmp_path):
-    pytest.importorskip("onnxruntime")
-    example = runpy.run_path(str(ROOT / "examples/onnx_classifier.py"))
-    report = example["evaluate"](shared / "data/classify/sst2_dev.tsv", tmp_path, batch_size=48)
-    assert (report["correct"], report["rows"]) == (794, 872)

@@ -84,7 +84,7 @@ def prepare(
     progress: bool = True,
     quiet: bool = False,
 ) -> Store:
-    """Tokenize a dataset into a store in the folder `out`, and open it. docs/preparing.md has the shapes and formats.
+    """Tokenize a dataset into a store in the folder `out`, and open it. docs/preparing.md has the record shapes.
 
     Records that hold `input_ids` are stored as they are, with every field that has a value for each token.
 
