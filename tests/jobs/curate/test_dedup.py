@@ -73,3 +73,17 @@ def test_a_store_in_a_bucket_is_curated_through_a_cache_that_it_does_not_fit(s3,
     remote = tw.Store.open(s3.upload(tmp_path / "store", "store"), cache=tmp_path / "cache", cache_bytes=2 << 20)
     found = [tw.decontaminate(tw.dedup(store), tw.subset(store, [5, 900])) for store in (local, remote)]
     assert found[0].fingerprint == found[1].fingerprint and len(found[1]) == len(np.unique(ids, axis=0)) - 2
+
+
+def test_shuffled_rows_are_read_as_they_lie_and_their_own_first_is_kept(monkeypatch):
+    monkeypatch.setattr(scanning, "TOKENS_AT_ONCE", 1000)
+    store, asked = Foreign(counting([100] * 50) * 4, "uint16"), []
+    part, held_out = tw.subset(store, slice(200), seed=1), counting([100])
+    locate = store.locate
+    store.locate = lambda rows: asked.append(rows) or locate(rows)
+    assert tw.dedup(part).indices.tolist() == sorted(np.unique(part.indices % 50, return_index=True)[1])
+    assert np.concatenate(asked).tolist() == list(range(200)) * 2
+    asked.clear()
+    clean = tw.decontaminate(part, held_out)
+    assert np.concatenate(asked).tolist() == list(range(200))
+    assert clean.left_out.tolist() == tw.decontaminate(list(part), held_out).left_out.tolist() != []

@@ -65,8 +65,8 @@ def decontaminate(
         raise DataError(f"no held-out row has {n} tokens, so nothing could match", "Give a smaller n.")
     too_short = int(set_sizes.sum()) - len(np.unique(held_rows))
 
-    tokens = source.sizes().sum(axis=0)
-    found, counts = ngrams.find(source, np.arange(len(source)), tokens)
+    tokens, as_stored = source.sizes().sum(axis=0), source.in_stored_order(np.arange(len(source)))
+    found, counts = ngrams.find(source, as_stored, tokens[as_stored])
     is_widespread = (counts > _COMMON_SHARE * len(source)) | _is_common(ngrams.numbers, held_rows, set_sizes)
     common = np.flatnonzero(is_widespread & (counts >= _COMMON_ROWS))
     is_common = _inside(ngrams.starts[common], ngrams.stops[common], len(is_own))

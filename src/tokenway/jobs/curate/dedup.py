@@ -15,7 +15,7 @@ from tokenway.rows.located import Spans
 from tokenway.rows.reading.settle import Alignments
 from tokenway.views.inputs import RowsLike, as_view
 from tokenway.views.subset import Masked, masked
-from tokenway.views.view import View
+from tokenway.views.view import Subset, View
 
 _COPIED = np.dtype(np.int32)
 
@@ -34,17 +34,26 @@ def dedup(
     """
     source = as_view(rows, kind, extras, align)
     check_whole_rows(source, "dedup")
+    if (order := source.stored_order) is None:
+        return masked(source, _first_equals(source) == np.arange(len(source)))
+    # Rows that were shuffled, as a split's are, are read as they lie, which a bucket needs.
+    firsts = _firsts(order, _first_equals(Subset(source, order, None)))
+    return masked(source, np.isin(np.arange(len(source)), firsts))
+
+
+def _first_equals(source: View) -> Array:
+    """For each row, the first that has its ids."""
     tokens, hashes = source.sizes().sum(axis=0), np.empty(len(source), np.uint64)
     for run in runs(tokens):
         hashes[run] = hashes_of(_ids(source, np.arange(run.start, run.stop)))
-    is_kept, unsettled = np.ones(len(source), np.bool_), np.arange(len(source))
+    equals, unsettled = np.arange(len(source)), np.arange(len(source))
     while len(unsettled):  # Only rows whose hash collided go round again, since they may still repeat one another.
         firsts = _firsts(unsettled, hashes[unsettled])
         later, firsts = unsettled[unsettled != firsts], firsts[unsettled != firsts]
         is_repeat = _confirmed(source, tokens, later, firsts)
-        is_kept[later[is_repeat]] = False
+        equals[later[is_repeat]] = firsts[is_repeat]
         unsettled = later[~is_repeat]
-    return masked(source, is_kept)
+    return equals
 
 
 def _id_fields(source: View) -> list[str]:

@@ -47,7 +47,7 @@ class NGrams:
         np.bitwise_or.at(self._filter, slots >> 3, (1 << (slots & 7)).astype(np.uint8))
 
     def find(self, view: View, rows: Array, tokens: Array) -> tuple[Array, Array]:
-        """Those of the ascending `rows`, with so many `tokens`, that hold a stretch; and how many rows hold each."""
+        """Those of `rows`, with so many `tokens`, that hold a stretch; and how many rows hold each."""
         is_found, table = np.zeros(len(rows), np.bool_), self._table
         table["rows"], table["last"] = 0, -1
         index = (self._filter, self._shift, self._keys, table, self._ids)
