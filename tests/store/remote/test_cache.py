@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import tokenway as tw
-from tokenway.store.remote.cache import Cache, open_cache
+from tokenway.store.remote.cache import Cache, _default_folder, open_cache
 from tokenway.store.remote.downloads import Downloads, RemoteFile
 
 FORK = multiprocessing.get_context("fork")
@@ -174,3 +174,18 @@ def test_a_file_that_is_read_forward_comes_in_few_requests(tmp_path):
     file.chunk_bytes = 1 << 14
     assert b"".join(file[start : start + 1000].tobytes() for start in range(0, len(DATA), 1000)) == DATA
     assert requests == [0, 1 << 14, 1 << 18, 2 << 18, 3 << 18]
+
+
+@pytest.mark.parametrize("system", ["ext4", "tmpfs"])
+def test_the_default_cache_keeps_out_of_memory_or_else_stays_small(system, tmp_path, monkeypatch):
+    device, large = tmp_path.stat().st_dev, tmp_path / "large"
+    large.mkdir()
+    (tmp_path / "mounts").write_text(
+        f"7 1 999:9 / /run rw - tmpfs tmpfs rw\n8 1 {os.major(device)}:{os.minor(device)} / /tmp rw - {system} x rw\n"
+    )
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    monkeypatch.setattr("tokenway.store.remote.cache._MOUNTS", tmp_path / "mounts")
+    monkeypatch.setattr("tokenway.store.remote.cache._LARGE_TEMPORARY_FILES", large)
+    monkeypatch.setattr("tokenway.store.remote.cache._MOST_DEFAULT_BYTES_IN_MEMORY", 1 << 20)
+    assert _default_folder().parent == (large if system == "tmpfs" else tmp_path)
+    assert (open_cache(None, None).size == 1 << 20) == (system == "tmpfs")
