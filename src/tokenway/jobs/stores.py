@@ -42,6 +42,17 @@ def bases_of(store: Store) -> Sequence[Store]:
     return store.contents.bases if isinstance(store.contents, _ViewContents) else [store]
 
 
+def rows_in_bases(store: Store, rows: Array) -> tuple[Array, Array] | None:
+    """For each of these rows, its store's number in `bases_of` and its number there. None for windows."""
+    if not isinstance(contents := store.contents, _ViewContents):
+        return np.zeros_like(rows), rows
+    if contents.view.form.is_joined:
+        return None
+    numbers = {id(base): number for number, base in enumerate(contents.bases)}
+    stored = [one for (one,) in contents.view.stored_rows(rows)]
+    return np.array([numbers[id(one.store)] for one in stored]), np.array([one.row for one in stored])
+
+
 class _ViewContents(Contents):
     """The rows that the view gives in its first epoch."""
 
@@ -54,7 +65,7 @@ class _ViewContents(Contents):
             cause = "these rows are packed, and only a batch can keep their examples apart"
             raise DataError(cause, "Give the rows that they were made from.")
         self.losses = view.losses
-        self._view, self.bases = view, cast("Sequence[Store]", view.stores)
+        self.view, self.bases = view, cast("Sequence[Store]", view.stores)
         readers = {name: _ViewReader(view, name, self.bases) for name in view.schema.fields}
         fields = {name: field._replace(dtype=readers[name].dtype.name) for name, field in view.schema.fields.items()}
         # The path is for messages.
@@ -70,13 +81,13 @@ class _ViewContents(Contents):
 
     @property
     def fingerprint(self) -> str:
-        return self._view.fingerprint
+        return self.view.fingerprint
 
     def source(self, row: int) -> Source:
         return Source(str(self.path), "records", row + 1)
 
     def count_trained(self, indices: Array) -> Array:
-        return self._view.count(indices)
+        return self.view.count(indices)
 
 
 class _ViewReader:

@@ -183,3 +183,26 @@ def test_many_chunks_and_a_tokenizer_given_afterwards(tmp_path):
     tw.convert(store, tmp_path / "back", "megatron")
     assert pair_bytes(tmp_path / "back") == pair_bytes(source)
     assert store.schema.eos_id == tw.Tokenizer.load(store.tokenizer_path).eos_id == 50256
+
+
+def test_rows_keep_their_files_and_lines_where_a_manifest_can_hold_them(tmp_path, toy, monkeypatch):
+    monkeypatch.setattr("tokenway.jobs.convert.native._SHARD_SIZE", 1)
+    monkeypatch.setattr("tokenway.jobs.convert.origins._ROWS_AT_ONCE", 16)
+    for name in "abc":
+        (tmp_path / f"{name}.jsonl").write_text("".join(f'{{"text": "{name} {n % 7}"}}\n\n' for n in range(10)))
+    one, two = (tw.prepare(tmp_path / f"[{names}].jsonl", tmp_path / names, toy) for names in ("ab", "c"))
+    known = [store.source(row) for store in (two, one) for row in range(len(store))]
+
+    def sources(inputs):
+        store = tw.Store.open(tw.convert(inputs, tmp_path / "out", "tokenway", overwrite=True).path)
+        return [store.source(row) for row in range(len(store))]
+
+    assert sources([two, one]) == known and known[11] == (str(tmp_path / "a.jsonl"), "jsonl", 3)
+    joined = tw.concat([two, one])
+    shuffled = tw.split(joined)[0]
+    for view in (tw.dedup(joined), shuffled):
+        assert sources(view) == [known[row] for row in view.indices]
+    monkeypatch.setattr("tokenway.jobs.convert.origins._MOST_EXTRA_STRETCHES", 0)
+    assert sources(joined) == known
+    for view in (shuffled, tw.windows(one, 4)):
+        assert sources(view) == [(repr(view), "records", row + 1) for row in range(len(view))]

@@ -8,11 +8,12 @@ import numpy as np
 
 from tokenway.core.files.locations import Location
 from tokenway.jobs.convert.merged import Merged
+from tokenway.jobs.convert.origins import original_lines, own_rows
 from tokenway.jobs.convert.target import Settings, Target
 from tokenway.rows.schema import Schema
 from tokenway.store.columns.layout import DTYPE_CODES
 from tokenway.store.identity import TEMPLATE_DIGEST, TOKENIZER, VOCABULARY_DIGEST
-from tokenway.store.native.manifest import COUNTS, Manifest, Shard, Stretch
+from tokenway.store.native.manifest import COUNTS, Manifest, Shard, SourceEntry
 from tokenway.store.native.staging import staging
 from tokenway.store.native.writer import ShardWriter
 
@@ -33,7 +34,7 @@ class Native(Target):
         schema = dataclasses.replace(rows.schema, fields=fields)
         with staging(self.settings.mirror.real(self.out), overwrite=self.settings.overwrite) as stage:
             stage.start_job({}, keeps_shards=False)
-            shards, trained = self._write_shards(stage.shard_folder, schema)
+            shards, sources, trained = self._write_shards(stage.shard_folder, schema)
             # A store always has a tokenizer's folder.
             folder, files = stage.write_tokenizer(rows.tokenizer_files or {"unknown": b""})
             counts = {"records": len(rows), "rows": len(rows), "tokens": rows.tokens, "trained_tokens": trained}
@@ -43,7 +44,7 @@ class Native(Target):
                 options=self._options(),
                 tokenizer={"name": "", "folder": folder},
                 tokenizer_files=files,
-                sources=[{"name": str(store.path), "format": "records", "size": 0} for store in rows.stores],
+                sources=sources,
                 shards=shards,
             )
             stage.publish(manifest)
@@ -66,18 +67,20 @@ class Native(Target):
         own = self.rows.dtype(name)
         return own.name if own.name in DTYPE_CODES else np.promote_types(own, np.int32).name
 
-    def _write_shards(self, folder: Location, schema: Schema) -> tuple[list[Shard], int]:
-        """A shard holds rows of one input, whose lines are their numbers there."""
+    def _write_shards(self, folder: Location, schema: Schema) -> tuple[list[Shard], list[SourceEntry], int]:
+        """A shard holds rows of one input."""
         shards: list[Shard] = []
+        sources: list[SourceEntry] = []
         chunks, trained = self.rows.chunks(self.kept), 0
-        for source, store in enumerate(self.rows.stores):
-            done = 0
+        for store in self.rows.stores:
+            done, origins = 0, original_lines(store) or own_rows(store)
             while done < len(store):
                 with ShardWriter(folder, len(shards), schema) as writer:
                     while done + writer.rows < len(store) and writer.tokens + writer.rows < _SHARD_SIZE:
-                        chunk = next(chunks)
-                        writer.append(chunk, writer.rows + 1 + np.arange(len(chunk[next(iter(chunk))])))
+                        chunk, start = next(chunks), done + writer.rows
+                        writer.append(chunk, origins.lines[start : start + len(chunk[next(iter(chunk))])])
                     shards.append(writer.close())
-                shards[-1].stretches.append(Stretch(source, writer.rows, done))
+                shards[-1].stretches.extend(origins.stretches(done, done + writer.rows, len(sources)))
                 done, trained = done + writer.rows, trained + writer.trained_tokens
-        return shards, trained
+            sources += origins.sources
+        return shards, sources, trained

@@ -183,3 +183,10 @@ def stretches(lengths: Array, values_at_once: int) -> Iterator[tuple[int, int]]:
         ends = np.cumsum(lengths[first : first + values_at_once], dtype=np.int64)
         stops = np.searchsorted(ends, np.arange(values_at_once, ends[-1], values_at_once), side="right")
         yield from itertools.pairwise((first + np.unique([0, *stops, len(ends)])).tolist())
+
+
+def places_of_each(shards: Array) -> Iterator[tuple[int, Array]]:
+    """Each of these shards once, in order, with the places at which it stands."""
+    order = np.argsort(shards, kind="stable")
+    numbers, firsts = np.unique(shards[order], return_index=True)
+    return zip(numbers.tolist(), np.split(order, firsts)[1:], strict=True)

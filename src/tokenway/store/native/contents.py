@@ -17,11 +17,11 @@ from tokenway.rows.located import Spans
 from tokenway.store.columns.column import Column
 from tokenway.store.columns.mapping import DiskWatch, map_file
 from tokenway.store.columns.parsing import parse_pair
-from tokenway.store.columns.readers import Sharded
+from tokenway.store.columns.readers import Sharded, places_of_each
 from tokenway.store.contents import Contents, Source
 from tokenway.store.damage import damaged
 from tokenway.store.identity import TEMPLATE_DIGEST, VOCABULARY_DIGEST, template_digest, vocabulary_digest
-from tokenway.store.native.manifest import MANIFEST, ROW_FACTS, Manifest, Shard
+from tokenway.store.native.manifest import ROW_FACTS, Manifest, Shard
 
 
 class NativeContents(Contents):
@@ -65,14 +65,22 @@ class NativeContents(Contents):
 
     def source(self, row: int) -> Source:
         shard, place = self._facts.find(row)
-        fact = int(self._facts.column(shard)[0][2 * place])
-        line = max(fact, ~fact)
-        for stretch in self.manifest.shards[shard].stretches:
-            if place < stretch.rows:
-                source = self.manifest.sources[stretch.source]
-                return Source(source["name"], source["format"], stretch.line_base + line)
-            place -= stretch.rows
-        raise damaged(self.path / MANIFEST, f"row {row} has no source")
+        number, line = self._sources_in(shard, np.array([place]))[:, 0].tolist()
+        source = self.manifest.sources[number]
+        return Source(source["name"], source["format"], line)
+
+    def sources(self, indices: Array) -> Array:
+        """`source` for many rows. `[2, rows]`: each one's number in the manifest's sources, and its line."""
+        found, (shards, places) = np.empty((2, len(indices)), np.int64), self._facts.find_all(indices)
+        for shard, here in places_of_each(shards):
+            found[:, here] = self._sources_in(shard, places[here])
+        return found
+
+    def _sources_in(self, shard: int, places: Array) -> Array:
+        numbers, rows, line_bases = np.array(self.manifest.shards[shard].stretches, np.int64).T
+        stretches = np.searchsorted(np.cumsum(rows), places, side="right")
+        facts = self._facts.column(shard)[0][2 * places]
+        return np.stack([numbers[stretches], line_bases[stretches] + np.maximum(facts, ~facts)])
 
     def record_starts(self) -> Array | None:
         counts = self.manifest.counts

@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike
 from tokenway.core.ragged import Array, Ragged
 from tokenway.rows.located import DeferredSpans, Spans
 from tokenway.store.columns.column import Column
-from tokenway.store.columns.readers import Sharded
+from tokenway.store.columns.readers import Sharded, places_of_each
 from tokenway.store.remote.downloads import RemoteFile
 
 _SHARD_BYTES = 1 << 44  # Until a run is fetched, its address is its shard's number times this, plus its start.
@@ -51,9 +51,8 @@ class RemoteSharded(Sharded):
     def locate(self, indices: Array) -> Spans:
         shards, rows = self.find_all(indices)
         places = Spans(shards * _SHARD_BYTES, np.empty(len(rows), np.int64), self.dtype, None)
-        order = np.argsort(shards)
-        numbers, firsts = np.unique(shards[order], return_index=True)
-        for column, here in zip(self._opened(numbers.tolist()), np.split(order, firsts)[1:], strict=True):
+        by_shard = dict(places_of_each(shards))
+        for column, here in zip(self._opened(list(by_shard)), by_shard.values(), strict=True):
             places.addresses[here] += column.starts[rows[here]]
             places.lengths[here] = column.lengths[rows[here]]
         return DeferredSpans(places, self._fetch)
