@@ -228,14 +228,15 @@ class Conversation:
     def __deepcopy__(self, memo: object) -> Conversation:
         return self.fork()
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         """Protected text is restored, because another process hides special tokens under another secret."""
         tok = self.tokenizer
         start = (tuple(tok.files.items()), tok.name, tok.commit), self.messages, self._tools, self._template_options
         kept = {name: vars(self)[name] for name in ("_prompt", "_rows", "_turns", "_fresh", "_call_count")}
         return {"start": start, "secret": tok.exact.secret, "sampled": self._sampled, **kept}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, saved: Mapping[str, object]) -> None:
+        state: dict[str, Any] = dict(saved)
         definition, *rest = state.pop("start")
         self._start(_shared_tokenizer(*definition), *rest)
         text, stop = state.pop("sampled")
