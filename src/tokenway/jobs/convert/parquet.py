@@ -10,6 +10,7 @@ import numpy as np
 from tokenway.core.errors import DataError
 from tokenway.core.ragged import Ragged
 from tokenway.jobs.convert.merged import Merged
+from tokenway.jobs.convert.pages import TYPES, Column, write_numbers
 from tokenway.jobs.convert.target import Files, Settings
 from tokenway.rows.serialized import SCHEMA_KEY, schema_to_json
 from tokenway.store.columns.layout import DIALECT_CODES, exactly
@@ -31,6 +32,16 @@ class Parquet(Files):
         return [self.out]
 
     def write(self, out: Path) -> None:
+        fields = self.rows.fields
+        columns = [Column(name, self._dtype(name), not fields[name].is_scalar) for name in self.kept]
+        are_flat = all(field.is_scalar or (field.align != "one" and not field.shape) for field in fields.values())
+        if are_flat and all(column.dtype.name in TYPES for column in columns):
+            with out.open("wb") as file:
+                write_numbers(file, columns, self.rows.chunks(self.kept, _GROUP_TOKENS), self._metadata())
+        else:
+            self._write_with_arrow(out)
+
+    def _write_with_arrow(self, out: Path) -> None:
         import pyarrow as pa
         import pyarrow.parquet as pq
 
