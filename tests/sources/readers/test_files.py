@@ -7,6 +7,7 @@ import io
 import json
 import lzma
 import re
+import types
 
 import datasets
 import pyarrow
@@ -228,3 +229,11 @@ def test_a_record_over_the_limit_is_refused(read, monkeypatch, name):
     contents = b"text\n" + b"x" * (3 << 20)
     with pytest.raises(tw.DataError, match=f"{name}:2: this record is over the limit"):
         read(name, gzip.compress(contents) if name.endswith("gz") else contents, workers=1)
+
+
+@pytest.mark.parametrize("odd", [b"", b"\n", b" \t\n", b"{\n", b'"\xff"\n', b"[NaN, 1]\n", b"1 2\n", b"7\n", b"{}\n"])
+@pytest.mark.parametrize("last", [b'{"text": "b"}', b'{"arguments": {"n": 123456789012345678901}}'])
+def test_a_block_is_parsed_as_each_of_its_lines_would_be(odd, last):
+    block = b'{"text": "a"} \n' + odd + last + b"\n"
+    options = types.SimpleNamespace(keep=())
+    assert repr(lines.parse_json_lines(block, options)) == repr(lines._parsed(block, lines._parse_exactly))

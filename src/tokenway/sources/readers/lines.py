@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import io
 import itertools
 import json
 import re
@@ -89,9 +90,22 @@ def _labelled(line: str, options: ReadOptions) -> object:
 
 
 def parse_json_lines(block: bytes, options: ReadOptions) -> Lines:
+    try:  # Nearly every block has only sound lines, and `BytesIO` finds their ends sooner than `split` does.
+        values = list(map(orjson.loads, io.BytesIO(block)))
+        found = Lines(values, np.arange(len(values)), len(values))
+    except orjson.JSONDecodeError:
+        found = _parsed(block, _parse_json)
     # orjson rounds a whole number of over 64 bits, which matters in a kept field and in a tool call.
-    is_exact = (options.keep or b'"arguments"' in block) and _has_long_number(block)
-    return _parsed(block, _parse_exactly if is_exact else _parse_json)
+    may_matter = not _are_all_strings(found.values) and (options.keep or b'"arguments"' in block)
+    return _parsed(block, _parse_exactly) if may_matter and _has_long_number(block) else found
+
+
+def _are_all_strings(records: Sequence[object]) -> bool:
+    """Whether every field is one. That is known sooner than whether a block holds some word."""
+    if set(map(type, records)) != {dict}:
+        return False
+    fields = itertools.chain.from_iterable(map(dict.values, cast(list[dict[str, object]], records)))
+    return {str}.issuperset(map(type, fields))
 
 
 def _parsed(block: bytes, parse: Callable[[bytes], object]) -> Lines:

@@ -33,6 +33,10 @@ def exactly(values: Array, dtype: DTypeLike) -> Array:
         return values
     if np.can_cast(values.dtype, target) and target.itemsize > values.dtype.itemsize:
         return values.astype(target)
+    if values.size and values.dtype.kind in "iu" and target.kind in "iu":  # Quicker than comparing each.
+        limits = np.iinfo(target)
+        if limits.min <= int(values.min()) and int(values.max()) <= limits.max:
+            return values.astype(target)
     with np.errstate(invalid="ignore", over="ignore"):
         cast = values.astype(target)
         changed = cast != values

@@ -8,7 +8,7 @@ import pytest
 
 from tests.text.stand_ins import ALL, FAST, original, tokenizer
 from tokenway.core.ragged import Ragged
-from tokenway.text.tokenizer.engines.bpe import BpeEngine
+from tokenway.text.tokenizer.engines.bpe import BpeEngine, _IdSet
 
 CHARACTERS = [chr(point) for point in range(0x110000) if not 0xD800 <= point < 0xE000]
 
@@ -63,3 +63,11 @@ def test_real_text(name, shared):
     assert_same_ids(
         tokenizer(name), [line for f in files for line in (shared / "data/text" / f).read_text()[:80_000].split("\n\n")]
     )
+
+
+@pytest.mark.parametrize("ids", [[0, 1, 999], [998, 999]])
+@pytest.mark.parametrize("planted", [0, 1, 2, 997, 998, 999])
+def test_a_telltale_id_is_found_among_many(ids, planted):
+    values = np.full(20_000, 500, np.int32)
+    values[77] = planted
+    assert _IdSet(ids).positions_in(values).tolist() == [77] * (planted in ids)

@@ -21,6 +21,7 @@ from tokenway.text.tokenizer.engines.exact import PROBES, ExactEngine
 # A call into gigatoken costs as much as 1,000 characters, so short texts go in as one, with a new token between them.
 _SEPARATOR = "\x1e"
 _SHORT_TEXT = 2000
+_MANY_IDS = 1 << 14  # From here on, finding the extremes is quicker than comparing each.
 
 
 class BpeEngine:
@@ -110,7 +111,10 @@ class _IdSet:
         self._gap = max(itertools.pairwise([-1, *sorted(ids)]), key=lambda pair: pair[1] - pair[0])
 
     def positions_in(self, values: Array) -> Array:
-        outside = ((values <= self._gap[0]) | (values >= self._gap[1])).nonzero()[0]
+        low, high = self._gap
+        if len(values) > _MANY_IDS and values.max() < high and (low < 0 or values.min() > low):
+            return np.empty(0, np.int64)
+        outside = ((values <= low) | (values >= high)).nonzero()[0]
         return outside[self._holds[values[outside]]]
 
 
