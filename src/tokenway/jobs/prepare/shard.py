@@ -89,6 +89,7 @@ class ShardJob:
             checksums = [SegmentReader(segment, self._request).checksum() for segment in task.segments]
             if checksums == [part.checksum for part in task.earlier.parts]:
                 return task.earlier, True
+        self._encoder.tokenizer.expect(sum(segment.size for segment in task.segments if segment.unit != "rows"))
         counts: Counter[str] = Counter()
         spelt: Counter[str] = Counter()
         with ShardWriter(self._folder, task.number, self._schema) as writer:

@@ -152,13 +152,18 @@ class Tokenizer:
                 if not isinstance(text, str):
                     raise RowError(index, DataError(f"{brief(text)} is not text", "Give a string."))
         if texts and max(map(len, texts)) > STRETCH:
-            if isinstance(self.engine, SubwordEngine):
-                self.engine.expect(sum(map(len, texts)))
+            self.expect(sum(map(len, texts)))
             encode = functools.partial(self.engine.encode, rendered=rendered)
             ids = encode_in_stretches(texts, encode, self.exact.backend)
         else:
             ids = self.engine.encode(texts, rendered=rendered)
         return self.wrap(ids, *self.wrapping) if add_special_tokens else ids
+
+    def expect(self, characters: int) -> None:
+        """Announce text that will come in parts, so that an engine which is slow to start does so at once."""
+        is_bpe = "merges" in self.definition.pipeline["model"]  # Its engine is not loaded before it is needed.
+        if not is_bpe and isinstance(self.engine, SubwordEngine):
+            self.engine.expect(characters)
 
     def wrap(self, ids: Ragged, before: list[int], after: list[int]) -> Ragged:
         """Each row between these tokens, once."""

@@ -11,6 +11,8 @@ import pytest
 import tokenway as tw
 from tests.text.stand_ins import SUBWORD, tokenizer
 from tests.text.tokenizer.engines.test_bpe import CHARACTERS
+from tokenway.text.tokenizer.engines import subword
+from tokenway.text.tokenizer.engines.exact import ExactEngine
 
 ASSIGNED = [c for c in CHARACTERS if unicodedata.category(c) not in ("Cn", "Co") or ord(c) % 64 == 0]
 
@@ -96,6 +98,26 @@ def test_no_common_character_leaves_the_kernel(name, monkeypatch):
 def test_half_a_surrogate_pair_is_an_error_in_its_row():
     with pytest.raises(tw.DataError, match=r"item 1: .*surrogate"):
         tokenizer("bert").engine.encode_now(["a", "b\ud800"], rendered=False)
+
+
+@pytest.mark.parametrize("name", ["bert", "t5"])
+def test_words_that_could_pack_alike_keep_their_own_ids(name, monkeypatch):
+    """Around nine characters, seven bits for each, and five ids. Each word comes again once it is remembered."""
+    stems = ["qzxjkvwqzxjk"[-size:] for size in range(1, 12)]
+    words = [f"{first}{stem}" for stem in stems for first in ("", "a", "b", "c", "\x01", "\xe6", "f", "\u0131", "1")]
+    share_by_kernel(name, [f"{word} {word} " for word in words] * 2, monkeypatch)
+    assert share_by_kernel(name, [f"{stem} a{stem} c{stem} " * 2 for stem in stems], monkeypatch) == 1
+
+
+def test_prepare_starts_the_kernel_by_the_size_of_a_shard_before_reading_it(tmp_path, monkeypatch):
+    (tmp_path / "texts.jsonl").write_text(f'{{"text": "hello"{" " * 600}}}\n' * 2500)
+    sizes, encode = [], ExactEngine.encode
+    monkeypatch.setattr(subword, "_START_OF_NUMBA", 0)
+    monkeypatch.setattr(
+        ExactEngine, "encode", lambda *given, **how: sizes.append(len(given[1])) or encode(*given, **how)
+    )
+    tw.prepare(tmp_path / "texts.jsonl", tmp_path / "out", "google-bert/bert-base-uncased", workers=1, quiet=True)
+    assert max(sizes) < 100
 
 
 def test_only_much_text_is_worth_importing_numba():

@@ -13,7 +13,10 @@ from tokenway.text.tokenizer.engines.expansions import BREAK, DOUBT, END, JOINS,
 NO_TOKEN, SPECIAL = -1, -2  # What a node of the trie may hold, besides an id.
 _NO_NODE, _ROOT = -1, 0
 _SCATTER = 0x1E3779B97F4A7C15
-_LONGEST_REMEMBERED = 32
+_LONGEST_REMEMBERED = 128
+_LONGEST_SHORT = 9  # So many ASCII characters fit in an int64, after a first 1 that shows their number.
+SHORT_SLOT = 8  # In int32s: a word's two, the number of its ids, and room for those.
+_SHORT_IDS = SHORT_SLOT - 3
 
 
 class Model(NamedTuple):
@@ -28,6 +31,8 @@ class Model(NamedTuple):
         longest: WordPiece gives a longer word up as unknown.
         recent, memory: words that were encoded before; all zeros at first. By a word's hash, `recent` has the place
             in `memory` of its size, its number of ids, its characters and its ids. `memory[1]` is how much is in use.
+        short_words, short_ids: the same for short ASCII words, which are most, with one read of memory for each. They
+            are int64 and int32 views of one table; see `SHORT_SLOT`.
     """
 
     keys: Array
@@ -40,6 +45,8 @@ class Model(NamedTuple):
     longest: int
     recent: Array
     memory: Array
+    short_words: Array
+    short_ids: Array
 
 
 @kernel
@@ -74,20 +81,24 @@ def encode_texts(
     for text in range(len(lengths)):
         count, size, previous = done, lead, 0
         ends_in_break = False
+        packed, bits = 1, 0  # The word at 7 bits a character, and all the bits that its characters have.
         for point in points[offsets[text] : offsets[text + 1]]:
-            place = places[point]
+            place = places[np.uint32(point)]
             if place == UNSEEN:
                 return -1
-            while count >= 0 and codes[place] != END:
-                code = codes[place]
+            while count >= 0 and codes[np.uint32(place)] != END:  # An unsigned index needs no test of its sign.
+                code = codes[np.uint32(place)]
                 if code >= 0 and size + 1 < len(word):
-                    word[size] = code
+                    word[np.uint64(size)] = code
                     size += 1
+                    packed, bits = packed << 7 | code, bits | code
                     ends_in_break = False
                 elif code == BREAK:
-                    if size > lead:
+                    if lead < size <= lead + _LONGEST_SHORT and bits < 128:
+                        count = _encode_short_word(model, scratch, size, packed, out, count)
+                    elif size > lead:
                         count = _encode_word(model, scratch, size, out, count)
-                    size, ends_in_break = lead, True
+                    size, packed, bits, ends_in_break = lead, 1, 0, True
                 elif code != JOINS or previous < 0x800:
                     count = DOUBT
                 place += 1
@@ -103,10 +114,28 @@ def encode_texts(
     return done
 
 
+@subroutine(forceinline=True)
+def _encode_short_word(model: Model, scratch: tuple[Array, ...], size: int, packed: int, out: Array, count: int) -> int:
+    """As `_encode_word`, for a word that `packed` holds whole."""
+    at = (packed * _SCATTER) >> 40 & (len(model.short_ids) - SHORT_SLOT)
+    if _is_full(out, count + size):
+        return DOUBT
+    if model.short_words[at >> 1] == packed:
+        for i in range(_SHORT_IDS):  # A fixed number is copied sooner than the right one.
+            out[np.uint64(count + i)] = model.short_ids[np.uint64(at + 3 + i)]
+        return count + model.short_ids[at + 2]
+    end = _pieces(model, scratch, size, out, count)
+    if count <= end <= count + _SHORT_IDS:
+        model.short_words[at >> 1], model.short_ids[at + 2] = packed, end - count
+        for i in range(end - count):
+            model.short_ids[at + 3 + i] = out[count + i]
+    return end
+
+
 @subroutine
 def _encode_word(model: Model, scratch: tuple[Array, ...], size: int, out: Array, count: int) -> int:
     """The new count, or `DOUBT`."""
-    if 2 * (count + size) > len(out):  # The rest is kept for tails.
+    if _is_full(out, count + size):
         return DOUBT
     word, memory, slot = scratch[0], model.memory, size
     for i in range(size):
@@ -121,13 +150,22 @@ def _encode_word(model: Model, scratch: tuple[Array, ...], size: int, out: Array
         for i in range(memory[at + 1]):
             out[count + i] = memory[at + 2 + size + i]
         return count + memory[at + 1]
-    if len(model.scores):
-        end = _likeliest_pieces(model, scratch, size, out, count)
-    else:
-        end = _longest_pieces(model, word, size, out, count)
+    end = _pieces(model, scratch, size, out, count)
     if end >= 0 and size <= _LONGEST_REMEMBERED:
         _remember(model, slot, word[:size], out[count:end])
     return end
+
+
+@subroutine(forceinline=True)
+def _is_full(out: Array, count: int) -> bool:
+    return 2 * count > len(out)  # The rest is kept for tails.
+
+
+@subroutine(forceinline=True)
+def _pieces(model: Model, scratch: tuple[Array, ...], size: int, out: Array, count: int) -> int:
+    if len(model.scores):
+        return _likeliest_pieces(model, scratch, size, out, count)
+    return _longest_pieces(model, scratch[0], size, out, count)
 
 
 @subroutine

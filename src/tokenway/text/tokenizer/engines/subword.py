@@ -39,7 +39,8 @@ class SubwordEngine:
     """Gives the ids of `ExactEngine`, and hands it each text on which the two could differ."""
 
     def __init__(self, pipeline: dict[str, Any], exact: ExactEngine) -> None:
-        self._pipeline, self._exact, self._characters_seen = pipeline, exact, 0
+        self._pipeline, self._exact = pipeline, exact
+        self._characters_seen = self._characters_expected = 0
         self._start = _START_PER_PIECE * len(pipeline["model"]["vocab"])
         self._lock = threading.Lock()  # The expansions and the remembered words change.
         added, splitters = pipeline["added_tokens"], stages(pipeline["pre_tokenizer"])
@@ -64,7 +65,7 @@ class SubwordEngine:
 
     def expect(self, characters: int) -> None:
         """Count text that will come in parts, so that the kernel starts as early as for the whole."""
-        self._characters_seen += characters
+        self._characters_expected = max(self._characters_expected, self._characters_seen + characters)
 
     def encode_short(self, text: str) -> list[int] | None:
         if not self._is_started(len(text)) or self._plain_cutter:
@@ -78,7 +79,7 @@ class SubwordEngine:
     def _is_started(self, characters: int) -> bool:
         self._characters_seen += characters
         start = self._start if "numba" in sys.modules else self._start + _START_OF_NUMBA
-        return self._characters_seen >= start and self._agrees
+        return max(self._characters_seen, self._characters_expected) >= start and self._agrees
 
     def encode_now(self, texts: Sequence[str], *, rendered: bool) -> Ragged:
         """With the kernel, however little text has come."""
@@ -146,7 +147,7 @@ class SubwordEngine:
 
     @functools.cached_property
     def _model(self) -> Model:
-        from tokenway.text.tokenizer.engines.kernels import NO_TOKEN, SPECIAL, Model, build_trie
+        from tokenway.text.tokenizer.engines.kernels import NO_TOKEN, SHORT_SLOT, SPECIAL, Model, build_trie
 
         model, exact = self._pipeline["model"], self._exact
         if self._marker:  # The library's parser may round a score otherwise than ours, which would turn ties.
@@ -161,6 +162,7 @@ class SubwordEngine:
         keys, tokens = np.zeros(slots, np.int64), np.full(slots, NO_TOKEN, np.int32)
         build_trie(spellings.values, spellings.offsets, ids, keys, tokens)
         word, spaced = exact.encode(["0", "0 "], rendered=False)
+        short = np.zeros(SHORT_SLOT << 17, np.int32)
         return Model(
             keys=keys,
             tokens=tokens,
@@ -172,6 +174,8 @@ class SubwordEngine:
             longest=model.get("max_input_chars_per_word", 0),
             recent=np.zeros(1 << 18, np.int32),
             memory=np.zeros(1 << 21, np.int32),
+            short_words=short.view(np.int64),
+            short_ids=short,
         )
 
 
