@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 
 # Rows are located this far ahead, so that a batch costs little but its gather.
 _ROWS_AHEAD = 1024
-_TOKENS_AHEAD = 1 << 20
+_TOKENS_AHEAD = 1 << 21
 
 
 class _Located(NamedTuple):
