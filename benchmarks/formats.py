@@ -1,9 +1,7 @@
 """Opening, converting and exporting, each beside the least that the job could cost."""
 
 import functools
-import os
 import shutil
-import statistics
 import tempfile
 from pathlib import Path
 
@@ -11,12 +9,10 @@ import numpy as np
 
 import tokenway as tw
 from benchmarks import inputs
-from benchmarks.timing import once, seconds, table
+from benchmarks.timing import into_empty, seconds, table
 from tokenway.core.files.checksums import write_file
 from tokenway.core.ragged import Ragged
 from tokenway.store.columns.writing import ColumnWriter
-
-ROUNDS = 5
 
 
 def write_pair(prefix, rows, mean_length, dtype="uint16", dialect="megatron"):
@@ -37,20 +33,6 @@ def write_task(folder, rows):
     return folder
 
 
-def into_empty(out, jobs):
-    """Each job's median time. They take turns, and none pays for flushing or deleting another's files."""
-
-    def timed(job):
-        out.mkdir()
-        os.sync()
-        taken = once(job)
-        shutil.rmtree(out)
-        return taken
-
-    rounds = [[*map(timed, jobs)] for _ in range(ROUNDS)]
-    return [statistics.median(times) for times in zip(*rounds, strict=True)]
-
-
 def opening(folder):
     row = table("Opening, with every offset checked", "Data", "Rows", "ms", "Reading its indexes, ms", "ns a row")
     for name, path in {"Megatron": folder / "sentences", "fairseq sentence task": folder / "task"}.items():
@@ -68,7 +50,7 @@ def converting(folder, out):
     row = table("Converting, beside a plain copy of the input", "Input", "MB", "To", "Seconds", "Copy", "Ratio")
     cases = {
         "documents": ("megatron", "fairseq", "llmc", "tokenway", "parquet"),
-        "sentences": ("megatron", "fairseq", "tokenway"),
+        "sentences": ("megatron", "fairseq", "tokenway", "parquet"),
         "chats": ("mindspeed", "tokenway", "parquet"),
         "task": ("fairseq", "tokenway"),
     }

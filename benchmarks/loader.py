@@ -1,8 +1,10 @@
 """Epochs of shuffled batches in one process, planning at scale, and the first batch of a very large store."""
 
+import functools
 import importlib.util
 import json
 import logging
+import os
 import sys
 import tempfile
 import types
@@ -11,12 +13,14 @@ from pathlib import Path
 
 import datasets
 import numpy as np
+import torch
 import transformers
 from torch.utils.data import DataLoader
 
 import tokenway as tw
 from benchmarks import inputs
-from benchmarks.timing import command, seconds, table
+from benchmarks.cold import write_documents
+from benchmarks.timing import command, in_turn, seconds, table
 from tests.stores import schema_of, write_shards
 from tokenway.core.ragged import Ragged
 from tokenway.store.columns.writing import ColumnWriter
@@ -93,6 +97,47 @@ def windows(chat_store, folder):
             row(name, millions / own, "megatron-core is not installed", None)
 
 
+def default_windows(folder, shards=20):
+    """The peers get windows that are cut already, and give one int64 tensor where we give three."""
+    if not importlib.util.find_spec("litdata"):
+        raise inputs.MissingInputError("LitData is missing; see benchmarks/peers.txt")
+    os.environ["LITDATA_DISABLE_VERSION_CHECK"] = "1"
+    import litdata
+
+    store = write_documents(folder / "store", shards, 4400)
+    rows, ids = tw.windows(store, WINDOW), store.readers["input_ids"].read(0, len(store)).values
+    cut = ids[: len(rows) * WINDOW].reshape(-1, WINDOW)
+    (folder / "litdata").mkdir()
+    chunks = litdata.streaming.Cache(str(folder / "litdata"), chunk_size=1 << 25, item_loader=litdata.TokensLoader())
+    for number, window in enumerate(cut):
+        chunks[number] = torch.tensor(window)
+    chunks.done()
+    chunks.merge()
+    streamed = litdata.StreamingDataset(str(folder / "litdata"), item_loader=litdata.TokensLoader(WINDOW), shuffle=True)
+    own, peer = tw.Loader(rows, 8, return_tensors="pt"), litdata.StreamingDataLoader(streamed, batch_size=8)
+    picks = np.split(np.random.default_rng(0).permutation(len(cut)), range(8, len(cut), 8))
+
+    def three_tensors(pick):
+        block = np.empty((3, len(pick), WINDOW), np.int64)
+        block[:2], block[2] = cut[pick], 1
+        return [*map(torch.from_numpy, block)]
+
+    epochs = {
+        "Tokenway": lambda: (batch["input_ids"] for batch in own),
+        "LitData's TokensLoader": lambda: (batch.long() for batch in peer),
+        "one NumPy gather": lambda: (torch.from_numpy(cut[pick].astype(np.int64)) for pick in picks),
+        "the same, with labels and a mask": lambda: (three_tensors(pick)[0] for pick in picks),
+    }
+
+    def run(epoch):
+        assert sum(map(torch.numel, epoch())) == cut.size
+
+    times = in_turn([functools.partial(run, epoch) for epoch in epochs.values()], 5)
+    row = table(f"Default windows of {WINDOW:,}, batch 8, to torch", "Loader", "Million tokens a second", "Ratio")
+    for name, taken in zip(epochs, times, strict=True):
+        row(name, cut.size / 1e6 / taken, taken / times[0])
+
+
 def first_batch(folder):
     lengths = np.random.default_rng(0).integers(2, 7, SHARD_ROWS)
     write_texts(folder, (Ragged.from_lengths(np.full(lengths.sum(), n, np.uint16), lengths) for n in range(SHARDS)))
@@ -122,3 +167,4 @@ def main():
         windows(store, Path(folder))
         planning(Path(folder) / "planned")
         first_batch(Path(folder) / "large")
+        default_windows(Path(folder) / "default")

@@ -1,4 +1,4 @@
-"""The whole `tokenway prepare` process beside the tokenizing alone in `tokenizers`.
+"""The whole `tokenway prepare` process beside the tokenizing alone in `tokenizers`, and a bare gigatoken script.
 
 The job gets its tokenizer as a folder. A name adds a look-up on the hub, which is timed apart.
 """
@@ -8,11 +8,12 @@ import sys
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import tokenizers
 
 import tokenway as tw
 from benchmarks import inputs
-from benchmarks.timing import command, once, table
+from benchmarks.timing import command, into_empty, once, table
 
 TOKENWAY = Path(sys.executable).with_name("tokenway")
 
@@ -23,6 +24,12 @@ from tokenway.text.tokenizer import hub
 start = time.perf_counter()
 folder = hub.snapshot(sys.argv[1], None, ["tokenizer.json"])
 print(time.perf_counter() - start, folder)
+"""
+
+BARE = """
+import sys, gigatoken
+ids = gigatoken.Tokenizer(sys.argv[1]).encode_files(gigatoken.JsonlFileSource([sys.argv[2]], field="text"))
+ids.layout.content.data.astype("uint16").tofile(sys.argv[3])
 """
 
 
@@ -50,6 +57,29 @@ def main():
         turns = [(prepare_seconds(path, folder), _tokenizing_seconds(name, texts)) for _ in range(3)]
         own, peer = map(statistics.median, zip(*turns, strict=True))
         row(name, own, peer, peer / own, lookup)
+    beside_gigatoken(path)
+
+
+def beside_gigatoken(corpus, rounds=5):
+    """The script holds all ids in memory, writes no index or checksum, and doesn't wait for the disk."""
+    tokenizer = look_up(inputs.GPT2)[1]
+    row = table("prepare, GPT-2, whole processes", "MB", "tokenway prepare s", "bare gigatoken script s", "Ratio")
+    for repeats in (1, 4):
+        with tempfile.TemporaryDirectory(dir=inputs.BUILD) as scratch:
+            path, out = Path(scratch, "texts.jsonl"), Path(scratch, "out")
+            path.write_bytes(corpus.read_bytes() * repeats)
+            jobs = [
+                command(TOKENWAY, "prepare", path, "--tokenizer", tokenizer, "--out", out / "store"),
+                command(sys.executable, "-c", BARE, f"{tokenizer}/tokenizer.json", path, out / "ids"),
+            ]
+            own, peer = into_empty(out, jobs, rounds)
+            row(round(path.stat().st_size / 1e6), own, peer, peer / own)
+            out.mkdir()
+            for job in jobs:
+                job()
+            store = tw.Store.open(out / "store")
+            ids = store.readers["input_ids"].read(0, len(store))
+            assert np.array_equal(np.delete(ids.values, ids.offsets[1:] - 1), np.fromfile(out / "ids", np.uint16))
 
 
 def _tokenizing_seconds(name, texts):

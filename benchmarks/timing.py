@@ -1,5 +1,7 @@
 """Timing and printing."""
 
+import os
+import shutil
 import statistics
 import subprocess
 import time
@@ -21,6 +23,20 @@ def seconds(function, budget=0.2, least=3):
 def in_turn(functions, rounds=3):
     """Each function's median time. Slow ones take turns, so that a busy minute on the machine falls on all alike."""
     return [statistics.median(times) for times in zip(*([*map(once, functions)] for _ in range(rounds)), strict=True)]
+
+
+def into_empty(out, jobs, rounds=5):
+    """Each job's median time. They take turns, and none pays for flushing or deleting another's files."""
+
+    def timed(job):
+        out.mkdir()
+        os.sync()
+        taken = once(job)
+        shutil.rmtree(out)
+        return taken
+
+    turns = [[*map(timed, jobs)] for _ in range(rounds)]
+    return [statistics.median(times) for times in zip(*turns, strict=True)]
 
 
 def once(function):
