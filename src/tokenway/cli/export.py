@@ -48,7 +48,7 @@ def export(
     limit: Annotated[int | None, Option(help="Take only this many rows, as for calibration.")] = None,
     pad_id: Annotated[int | None, Option(help="By default the store's, or 0.")] = None,
     padding_side: Annotated[str, Option(help="right or left.")] = "right",
-    position_offset: Annotated[int, Option(help="The first position; 2 for RoBERTa.")] = 0,
+    position_offset: Annotated[int | None, Option(help="The first position; by default the model's.")] = None,
     open_options: OpenOptions = None,
     storage_options: StorageOptions = None,
     progress: Progress = True,

@@ -221,6 +221,16 @@ def test_a_bad_option_is_a_data_error(store, tmp_path, options):
     assert not contents(tmp_path)
 
 
+@pytest.mark.parametrize("record", [{"text": "Hi"}, {"text": "Hi", "label": 1}])
+def test_positions_start_where_the_stores_model_starts_them(record, tmp_path, command):
+    tw.prepare([record], tmp_path / "store", "FacebookAI/roberta-base")
+    for flags, positions in [([], [2, 3, 4]), (["--position-offset", 0], [0, 1, 2])]:
+        command(
+            "export", tmp_path / "store", "--out", tmp_path / "out", "--length", 3, "--inputs", "position_ids", *flags
+        )
+        assert np.fromfile(tmp_path / "out/position_ids/position_ids_0.bin", np.int64).tolist() == positions
+
+
 def test_ktos_verdict_robertas_positions_and_empty_rows(tmp_path):
     rows = [{"input_ids": ids, "labels": ids, "label": label} for ids, label in (([5, 6], 1), ([], 0))]
     store, out = write_store(tmp_path / "store", rows, schema_of("kto")), tmp_path / "out"

@@ -36,7 +36,7 @@ _TARGETS: dict[str, type[Target]] = {one.format: one for one in (Megatron, Fairs
 
 
 class Converted(NamedTuple):
-    """`notes` say what else the caller should know of the output."""
+    """What `convert` wrote. `notes` say what else the caller should know of the output."""
 
     path: Location
     rows: int

@@ -12,6 +12,9 @@ import msgspec
 import numpy as np
 
 from tokenway.batching.collate.collator import Collator
+from tokenway.batching.collate.models.choice import choose_packing
+from tokenway.batching.collate.models.known import KnownModel
+from tokenway.batching.collate.options import Settings
 from tokenway.core.errors import DataError, check_choice, check_int, strict_options
 from tokenway.core.files.locations import Location, Locator, PathOrUrl
 from tokenway.core.files.mirror import mirrored
@@ -56,7 +59,7 @@ _MAX_PLACES = 1 << 30
 
 
 class Exported(NamedTuple):
-    """`rows` leaves filler out. `lost_tokens` counts those of both dropped and cut rows."""
+    """What `export` wrote. `rows` leaves filler out. `lost_tokens` counts those of both dropped and cut rows."""
 
     path: Location
     inputs: list[str]
@@ -87,7 +90,7 @@ def export(
     limit: int | None = None,
     pad_id: int | None = None,
     padding_side: Literal["right", "left"] = "right",
-    position_offset: int = 0,
+    position_offset: int | None = None,
     storage_options: StorageOptions | None = None,
     progress: bool = True,
 ) -> Exported:
@@ -108,7 +111,8 @@ def export(
         overflow: the rule for a longer row: `error`, `drop`, `truncate`, `cut` or `split`.
         shuffle: take the rows in an order that `seed` decides, and not the store's.
         limit: take only this many rows.
-        position_offset: the first of `position_ids`. RoBERTa's is its pad id plus one.
+        position_offset: the first of `position_ids`. By default that of the model which the store records, or 0.
+            RoBERTa's is its pad id plus one.
         storage_options: as in `prepare`, where `store` or `out` is a URL.
     """
     locator = Locator(storage_options)
@@ -121,11 +125,14 @@ def export(
     check_rule(overflow, schema.kind)
     batch_size = check_int("batch_size", batch_size, 1)
     limit = None if limit is None else check_int("limit", limit, 1)
-    position_offset = check_int("position_offset", position_offset, 0, 2**31 - 1)
+    if position_offset is not None:
+        position_offset = check_int("position_offset", position_offset, 0, 2**31 - 1)
     if position_offset and "position_ids" in own_sources(schema):
         raise DataError("these rows have their own position_ids", "Leave out position_offset.", str(store.path))
     order_seed = check_int("seed", seed) if shuffle else None
     chosen = choose_inputs(inputs, dtype, schema)
+    if position_offset is None:
+        position_offset = _first_position(schema, chosen)
     classes = _count_classes(store)
     choices = classes if schema.rules.choice_lengths else None
     collator = functools.partial(_collator, schema, pad_id=pad_id, padding_side=padding_side, num_choices=choices)
@@ -181,6 +188,14 @@ def export(
         notes += _left_out(schema, chosen)
     filler = batches * batch_size - len(store_rows)
     return Exported(folder, list(chosen), batches, len(store_rows), filler, *view.losses, notes)
+
+
+def _first_position(schema: Schema, inputs: Mapping[str, Input]) -> int:
+    """The model's, where the export makes `position_ids`."""
+    if "position_ids" in own_sources(schema) or all(one.source != "position_ids" for one in inputs.values()):
+        return 0
+    model, is_causal = KnownModel(schema.model), schema.rules.is_causal
+    return choose_packing(Settings(), model, is_causal=is_causal, is_packed=False, needs_mask=False).position_offset
 
 
 def _left_out(schema: Schema, inputs: Mapping[str, Input]) -> Iterator[str]:
