@@ -24,17 +24,18 @@ plugins:
             # One entry may describe several parameters. tests/docs/test_reference.py checks their names.
             docstring_options: {warn_missing_types: false, warn_unknown_params: false}
             docstring_section_style: list
-            extensions: [unpack_typeddict]
             filters: ["!^_", "^__call__$"]
             heading_level: 3
             inherited_members: true
             members_order: source
             merge_init_into_class: true
             separate_signature: true
-            show_bases: false
+            show_overloads: false
+            show_root_full_path: false
             show_root_heading: true
             show_signature_annotations: true
             show_source: false
+            signature_crossrefs: true
 
 validation:
   omitted_files: warn

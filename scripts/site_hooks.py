@@ -1,5 +1,6 @@
 """What MkDocs needs to build the manual from pages that are written to be read on a git host."""
 
+import json
 import re
 from pathlib import Path
 
@@ -12,6 +13,27 @@ ROOT = Path(__file__).parent.parent
 PUBLISHED = ["*.md", "LICENSE", "docs/**/*.*", "examples/*.*"]
 LISTED_NAME = re.compile(r"^\| `tw\.([\w.]+)` \|", re.MULTILINE)
 LISTED_COMMAND = re.compile(r"^\| `tokenway (\w+)` \|", re.MULTILINE)
+LISTED_CLASS = re.compile(r"^\| `([A-Z]\w+)` \|", re.MULTILINE)
+# Classes that users meet but never import: each one's module, and the methods that are meant for users.
+CLASSES = {
+    "LoaderOptions": ("batching.loader", []),
+    "OrderOptions": ("batching.order.order", []),
+    "CollateOptions": ("batching.collate.options", []),
+    "BatchOptions": ("batching.collate.options", []),
+    "ShapeOptions": ("batching.collate.options", []),
+    "EngineOptions": ("integrations.transformers.engine.engine", []),
+    "View": ("views.view", ["tokens", "set_epoch"]),
+    "Pack": ("views.pack", ["members"]),
+    "Mix": ("views.mix", ["table", "sources_of"]),
+    "Masked": ("views.subset", ["left_out"]),
+    "Decontaminated": ("jobs.curate.decontaminate", []),
+    "TracedRow": ("batching.order.trace", ["read"]),
+    "Origin": ("batching.order.trace", []),
+    "Isolation": ("integrations.isolation", []),
+    "Converted": ("jobs.convert.convert", []),
+    "Exported": ("jobs.export.export", []),
+    "Summary": ("jobs.generate.from_file", []),
+}
 
 
 def on_files(files, config):
@@ -36,6 +58,10 @@ def with_docstrings(markdown):
     for section in re.split(r"^(?=## )", markdown, flags=re.MULTILINE):
         sections.append(LISTED_NAME.sub(r"| [`tw.\1`][tokenway.\1] |", section))
         sections += [f"::: tokenway.{name}\n" for name in LISTED_NAME.findall(section)]
+        for name in LISTED_CLASS.findall(section):
+            module, members = CLASSES[name]
+            options = json.dumps({"members": members, "inherited_members": False})
+            sections.append(f"::: tokenway.{module}.{name}\n    options: {options}\n")
     return "\n".join(sections)
 
 

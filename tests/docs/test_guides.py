@@ -3,6 +3,7 @@
 import csv
 import itertools
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -33,10 +34,11 @@ def test_every_guide_has_a_test():
     assert [page for page in GUIDES if f'"{page}"' not in Path(__file__).read_text()] == []
 
 
-def test_the_tutorial_shows_the_answer_and_learns(command, tiny):
+def test_the_tutorial_shows_the_answer_and_learns(command, tiny, capsys):
     page = run_page("docs/tutorial.md", command, tiny | {"lr=1e-4": "lr=5e-2"})
     assert "assistant\n⟦Mercury.<|im_end|>⟧" in page["printed"]
-    assert page["losses"][-1] < 0.8 * page["losses"][0] and page["result"].token_ids
+    first, _, last = map(float, re.findall(r"epoch \d: loss (.*)", capsys.readouterr().out))
+    assert last < 0.8 * first and page["result"].token_ids
 
 
 def test_fine_tuning_resumes_to_the_same_weights(command, tiny):
