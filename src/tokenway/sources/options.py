@@ -12,6 +12,7 @@ from tokenway.core.errors import DataError, brief, check_choice
 Format = Literal["jsonl", "json", "parquet", "arrow", "csv", "tsv", "xlsx", "text", "conll", "fasttext"]
 SplitBy = Literal["line", "paragraph", "file"]
 Alignment = Literal["input", "target", "list"]
+JsonRecord = dict[str, Any]  # Raw JSON, which the caller's own function must be free to compare and index.
 RecordFunction = Callable[[Any], object]  # A record is raw JSON.
 
 FORMATS: tuple[str, ...] = get_args(Format)

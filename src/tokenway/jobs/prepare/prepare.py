@@ -9,7 +9,7 @@ import os
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, get_args
+from typing import TYPE_CHECKING, Literal, get_args
 
 from tokenway.core.errors import DataError, brief, check_choice, check_int, check_mapping, strict_options
 from tokenway.core.files.locations import Location, Locator, PathOrUrl
@@ -21,7 +21,7 @@ from tokenway.jobs.prepare.settings import LabelsAs, Request
 from tokenway.jobs.prepare.summary import summary
 from tokenway.jobs.workers import Mapper, available_cores, map_in_order
 from tokenway.rows.overflow import RULES, Rule
-from tokenway.sources.options import Alignment, Format, RecordFunction, SplitBy, check_names
+from tokenway.sources.options import Alignment, Format, JsonRecord, RecordFunction, SplitBy, check_names
 from tokenway.sources.readers.finding.finder import Finder
 from tokenway.sources.readers.objects import CallersError, Inputs, find_given
 from tokenway.sources.shapes.tasks import TASKS, TaskName
@@ -49,8 +49,8 @@ def prepare(
     fields: Mapping[str, str] | None = None,
     keep: str | Sequence[str] = (),
     ignore: str | Sequence[str] = (),
-    where: Callable[[dict[str, Any]], object] | str | None = None,
-    map: Callable[[dict[str, Any]], Mapping[str, object]] | str | None = None,
+    where: Callable[[JsonRecord], object] | str | None = None,
+    map: Callable[[JsonRecord], Mapping[str, object]] | str | None = None,
     align: Mapping[str, Alignment] | None = None,
     classes: Sequence[str] | PathOrUrl | Store | None = None,
     labels_as: LabelsAs | None = None,

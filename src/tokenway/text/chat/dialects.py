@@ -25,14 +25,16 @@ def in_openai_form(message: Raw) -> list[Raw]:
     content = message.get("content")
     if not isinstance(content, list | tuple):
         return [message]
-    results, rest = [], []
+    results: list[Raw] = []
+    rest: list[object] = []
     for given in content:
         part = _gemini_part(given) if isinstance(given, Mapping) and not given.get("type") else given  # As Bedrock's.
-        kind = part.get("type") if isinstance(part, Mapping) else None
-        if kind == "tool_result":
+        if not isinstance(part, Mapping):
+            rest.append(part)
+        elif part.get("type") == "tool_result":
             ids = {"tool_call_id": part.get("tool_use_id"), "name": part.get("name")}
             results.append({"role": "tool", "content": part.get("content") or "", **_without_nulls(ids)})
-        elif kind == "tool_use":
+        elif part.get("type") == "tool_use":
             call = {"type": "function", "function": {"name": part.get("name"), "arguments": part.get("input")}}
             rest.append({"type": "tool_call", "value": call | _without_nulls({"id": part.get("id")})})
         else:
