@@ -21,7 +21,7 @@ PARAMS = tw.SamplingParams(temperature=0.8, top_p=0.9, repetition_penalty=1.2)
 def runs_there_without_sorting():
     pretend_device.operations.clear()
     yield
-    assert "max" in pretend_device.operations and "sort" not in pretend_device.operations
+    assert {"max", "amax"} & {*pretend_device.operations} and "sort" not in pretend_device.operations
 
 
 @pytest.fixture(scope="module")
@@ -68,7 +68,9 @@ def test_generate_loads_a_model_there_and_gives_the_tokens_of_the_cpu(folder):
     assert tw.generate(folder, folder, PROMPTS, PARAMS, 4, seed=0, n=8) == expected
 
 
-@pytest.mark.parametrize("options", [{"draft": "prompt"}, {"num_beams": 2}, {"logprobs": 1}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{"draft": "prompt"}, {"num_beams": 2}, {"logprobs": 1, "regex": "[a-z]+"}], ids=str
+)
 def test_rows_that_take_turns_and_share_a_start(folder, options):
     prompts = [[7, 8, 9] * 6 + [token] * (token % 3) for token in range(5)]
     params = PARAMS.replace(temperature=0) if "num_beams" in options else PARAMS
@@ -77,6 +79,30 @@ def test_rows_that_take_turns_and_share_a_start(folder, options):
         for device in ("cpu", None)
     ]
     assert [one.token_ids for one in results[0]] == [one.token_ids for one in results[1]]
+
+
+def test_scoring(folder, tmp_path):
+    text = "one two three four five six seven eight nine ten " * 2
+    store = tw.prepare([{"text": text}, {"text": "Hi there"}], tmp_path, folder)
+
+    def scores(device):
+        pairs = tw.loglikelihood(folder, folder, [text, text, "Hi"], ["and so on", "or not", " you"], device=device)
+        return [*(pair.logprob for pair in pairs), tw.perplexity(folder, store, 8, device=device)["loss"]]
+
+    assert scores(None) == pytest.approx(scores("cpu"), abs=1e-4)
+
+
+@pytest.mark.parametrize("has_weight", [False, True])
+def test_token_logprobs_and_their_gradients(has_weight):
+    generator = torch.Generator().manual_seed(0)
+    values, weight = torch.randn(2, 3, 200, generator=generator), torch.randn(300, 200, generator=generator) / 9
+
+    def results(device):
+        given, ids = values.clone().to(device).requires_grad_(), torch.tensor([[1, -100], [199, 0]]).to(device)
+        pair = tw.token_logprobs(given[:, :-1], ids, entropy=True, weight=weight.to(device) if has_weight else None)
+        return [one.detach().cpu() for one in (*pair, *torch.autograd.grad(sum(pair).sum(), given))]
+
+    torch.testing.assert_close(results(DEVICE), results("cpu"), atol=1e-4, rtol=0)
 
 
 def test_custom_generate():

@@ -90,6 +90,15 @@ def test_a_chat_ids_and_a_rendered_string_agree(smollm):
         tw.loglikelihood(model, smollm, smollm.decode(ids), "Hi")
 
 
+def test_one_context_in_any_form_is_for_all(smollm):
+    model, ends = tiny_model(), ["Yes", "No"]
+    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Is it?"}]
+    expected = tw.loglikelihood(model, smollm, [messages] * 2, ends)
+    for context in (messages, tw.Conversation(smollm, messages), tw.encode_prompts(messages, smollm)):
+        assert tw.loglikelihood(model, smollm, context, ends) == expected
+    assert tw.loglikelihood(model, smollm, [5, 6], ends) == tw.loglikelihood(model, smollm, [[5, 6]] * 2, ends)
+
+
 def test_a_long_context_is_cut_only_when_asked(gpt2):
     model, pairs = tiny_model("gpt2"), [("Hi", " you"), (" ".join([STORY] * 4), " falls off")]
     with pytest.raises(tw.DataError, match=r"pair 1: the model would read \d+ tokens, and the limit is 64"):

@@ -11,13 +11,13 @@ import numpy as np
 from tokenway.core.errors import DataError, brief, check_choice, check_int, import_extra, strict_options
 from tokenway.core.ragged import Array
 from tokenway.integrations.transformers.models import Device, model_on
-from tokenway.jobs.generate.prompts import check_not_rendered, ids_of, prompt_rows
+from tokenway.jobs.generate.prompts import check_not_rendered, ids_of, listed_prompts, prompt_rows
 from tokenway.text.tokenizer.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     import torch
 
-    from tokenway.jobs.generate.prompts import Prompt
+    from tokenway.jobs.generate.prompts import Prompt, Prompts
     from tokenway.text.tokenizer.tokenizer import Ids, TokenizerSource
 
 Continuation: TypeAlias = "str | Ids"
@@ -39,7 +39,7 @@ class Likelihood(NamedTuple):
 def loglikelihood(
     model: torch.nn.Module | str | os.PathLike[str],
     tok: TokenizerSource,
-    contexts: str | Iterable[Prompt],
+    contexts: Prompts,
     continuations: str | Iterable[Continuation],
     *,
     rendered: bool = False,
@@ -54,7 +54,7 @@ def loglikelihood(
 
     Args:
         model: a causal or encoder-decoder model of transformers', or its name or folder.
-        contexts: a string, a list of messages or a list of ids for each continuation; or one string for all.
+        contexts: one for each continuation, or one for all. Each is a prompt, in any form that `generate` takes.
         continuations: strings or lists of ids.
         rendered: the contexts come from a template, so the special tokens spelt in the strings are those tokens.
         max_length: the most tokens that the model reads at once; by default its own limit.
@@ -63,7 +63,8 @@ def loglikelihood(
         device: for a model that is loaded by name; by default the accelerator, if there is one.
     """
     check_choice("overflow", overflow, ("error", "truncate"))
-    pairs, tokenizer = _paired(contexts, continuations), Tokenizer.load(tok)
+    tokenizer = Tokenizer.load(tok)
+    pairs = _paired(contexts, continuations, tokenizer)
     import_extra("torch", "torch", "Scoring with a model")
     from tokenway.integrations.transformers.engine.forward import Forward
     from tokenway.integrations.transformers.scoring import Example, score
@@ -85,12 +86,13 @@ def loglikelihood(
     return [Likelihood(float(own.logprobs.sum(dtype=np.float64)), bool(own.is_best.all())) for own in ordered]
 
 
-def _paired(contexts: object, continuations: object) -> list[tuple[object, object]]:
-    for name, value in {"contexts": contexts, "continuations": continuations}.items():
-        if not isinstance(value, Iterable):
-            raise DataError(f"{name} is {brief(value)}", "Give a string or a list.")
-    ends = [continuations] if isinstance(continuations, str) else list(continuations)  # type: ignore[call-overload]
-    starts = [contexts] * len(ends) if isinstance(contexts, str) else list(contexts)  # type: ignore[call-overload]
+def _paired(contexts: object, continuations: object, tokenizer: Tokenizer) -> list[tuple[object, object]]:
+    if not isinstance(continuations, Iterable):
+        raise DataError(f"continuations is {brief(continuations)}", "Give a string or a list.")
+    ends = [continuations] if isinstance(continuations, str) else list(continuations)
+    starts = [] if isinstance(contexts, list | tuple) and not contexts else listed_prompts(contexts, tokenizer)
+    if len(starts) == 1:
+        starts *= len(ends)
     if len(starts) != len(ends):
         cause = f"there are {len(starts):,} contexts and {len(ends):,} continuations"
         raise DataError(cause, "Give a context for each continuation: repeating one costs nothing.")
