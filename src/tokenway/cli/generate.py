@@ -86,7 +86,9 @@ def generate(
     inputs: Annotated[
         Names, Option("--input", metavar="FILE", help="A file, folder, glob, URL or store, or - for stdin.")
     ] = None,
-    out: Annotated[str | None, Option(metavar="FILE", help="The JSON Lines to write for --input.")] = None,
+    out: Annotated[
+        str | None, Option(metavar="FILE", help="The JSON Lines to write for --input; a path or a URL.")
+    ] = None,
     max_new_tokens: Annotated[int | None, Option(help="By default the generation config's, or else 256.")] = None,
     temperature: Annotated[float | None, Option(help="0 is greedy.")] = None,
     top_k: int | None = None,

@@ -14,6 +14,7 @@ import torch
 
 import tokenway as tw
 from tests.language_models import GREEDY, tiny_model
+from tests.text.chat.conversation.answers import TOOLS, calling
 from tests.text.chats import chat
 from tokenway.integrations.transformers.engine.forward import Forward
 
@@ -172,6 +173,38 @@ def test_a_bad_record_is_named_before_any_work_or_skipped(model, gpt2, tmp_path,
     assert rejected["place"].endswith("in.jsonl:3") and cause in rejected["reason"]
 
 
+def test_a_chat_with_tools_gets_its_parsed_message(gpt2, out):
+    call = '<tool_call>\n{"name": "run", "arguments": {"count": 3}}\n</tool_call>'
+    records = [
+        {"prompt": "Go.", "tools": TOOLS},
+        {"messages": chat("Go."), "tools": json.dumps(TOOLS)},
+        {"prompt": "Go."},
+    ]
+    tw.generate_file(tiny_model(), tw.Tokenizer.load(gpt2, "chatml"), records, out, choices=[call], seed=0)
+    assert [line["message"] for line in read(out)] == [calling(("run", {"count": 3}))] * 2 + [None]
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [("llama", {"logprobs": 1}), ("llama", {"draft": "prompt"}), ("llama", {"num_beams": 2}), ("mamba", {})],
+    ids=str,
+)
+def test_nan_logits_stop_the_job_or_end_only_their_own_result(gpt2, out, kind, options):
+    model, records = tiny_model(kind), [{"input_ids": [5, 6] * (9 - index) + [index]} for index in range(8)]
+    options = options | {"params": GREEDY, "max_new_tokens": 3, "max_batch_tokens": 90, "ids": True, "overwrite": True}
+    tw.generate_file(model, gpt2, records, out, **options)
+    expected = [(line["finish_reason"], line["token_ids"]) for line in read(out)]
+    records[1], expected[1] = {"input_ids": [77] * 17}, ("error", [])
+    model.get_input_embeddings().register_forward_hook(
+        lambda _, ids, vectors: vectors.masked_fill(ids[0][..., None] == 77, torch.nan)
+    )
+    with pytest.raises(tw.DataError, match=r"record 2: .*NaN"):
+        tw.generate_file(model, gpt2, records, out, **options)
+    summary = tw.generate_file(model, gpt2, records, out, on_error="skip", **options)
+    assert [(line["finish_reason"], line["token_ids"]) for line in read(out)] == expected
+    assert "1 results broke off" in str(summary) and "NaN" not in out.read_text()
+
+
 def run_until(model, passes, *arguments, **options):
     """Interrupts the job at that forward pass. It gives how many were made."""
     made = []
@@ -201,6 +234,25 @@ def test_a_stopped_job_goes_on_to_the_same_bytes(model, gpt2, tmp_path, out, cap
     assert out.read_bytes() == (tmp_path / "whole.jsonl").read_bytes() and "Going on after" in capsys.readouterr().err
     assert run_until(model, None, gpt2, MANY, out, **JOB) == 0
     assert not list(tmp_path.glob("*partial"))
+
+
+def test_a_job_writes_to_a_bucket_and_goes_on_there(model, gpt2, s3, tmp_path, out, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    records, url, options = [*MANY[:30], {"prompt": ""}], f"{s3.url}/a/out.jsonl", JOB | {"on_error": "skip", "seed": 1}
+    whole = run_until(model, None, gpt2, records, out, **options)
+    run_until(model, whole * 3 // 4, gpt2, records, url, **options)
+    assert "a/out.jsonl" not in s3.keys("a/")
+    assert run_until(model, None, gpt2, records, url, **options) < whole
+    assert s3.get("a/out.jsonl") == out.read_bytes() and b"is empty" in s3.get("a/out.rejects.jsonl")
+    assert run_until(model, None, gpt2, records, url, **options) == 0 and not list(tmp_path.glob("tokenway-jobs*/*"))
+    for inputs, target, message in [
+        (MANY[:1], url, "a job has finished here"),
+        (url, url, "among the inputs"),
+        (MANY[:1], s3.put("mine.jsonl", b"{}"), "this file exists"),
+        (MANY[:1], f"{s3.url}-missing/out.jsonl", "no such bucket"),
+    ]:
+        with pytest.raises(tw.DataError, match=message):
+            run_until(model, None, gpt2, inputs, target, **options)
 
 
 def test_the_default_size_of_a_batch_is_saved_too(model, gpt2, out, monkeypatch):

@@ -184,8 +184,8 @@ def test_the_default_cache_keeps_out_of_memory_or_else_stays_small(system, tmp_p
         f"7 1 999:9 / /run rw - tmpfs tmpfs rw\n8 1 {os.major(device)}:{os.minor(device)} / /tmp rw - {system} x rw\n"
     )
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    monkeypatch.setattr("tokenway.store.remote.cache._MOUNTS", tmp_path / "mounts")
-    monkeypatch.setattr("tokenway.store.remote.cache._LARGE_TEMPORARY_FILES", large)
+    monkeypatch.setattr("tokenway.core.files.folders._MOUNTS", tmp_path / "mounts")
+    monkeypatch.setattr("tokenway.core.files.folders._LARGE_TEMPORARY_FILES", large)
     monkeypatch.setattr("tokenway.store.remote.cache._MOST_DEFAULT_BYTES_IN_MEMORY", 1 << 20)
     assert _default_folder().parent == (large if system == "tmpfs" else tmp_path)
     assert (open_cache(None, None).size == 1 << 20) == (system == "tmpfs")

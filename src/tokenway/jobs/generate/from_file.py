@@ -11,7 +11,6 @@ import datetime
 import functools
 import itertools
 import json
-import os
 import secrets
 import sys
 import time
@@ -22,12 +21,12 @@ from typing import TYPE_CHECKING, Literal, NamedTuple, Unpack, cast
 import numpy as np
 import xxhash
 
-from tokenway.core.errors import DataError, check_choice, check_int, check_options, check_path
-from tokenway.core.files.publish import Draft
+from tokenway.core.errors import DataError, check_choice, check_int, check_options
+from tokenway.core.files.locations import Location, Locator, PathOrUrl
 from tokenway.jobs.generate.grammars import JsonSchema, grammar_of
 from tokenway.jobs.generate.job import Generation, Job, JobOptions, Model, Prompt
 from tokenway.jobs.generate.records import FileOptions, Found, PromptReader, RecordOptions, Records, as_json
-from tokenway.jobs.generate.resume import Output, State
+from tokenway.jobs.generate.resume import Output, State, draft_for, move
 from tokenway.jobs.progress import progress_bar
 from tokenway.sampling.noise import row_seeds
 from tokenway.sampling.params import Controls, SamplingParams
@@ -62,7 +61,7 @@ class Summary(NamedTuple):
         notes: which fields made the prompts, and whatever else the caller may not expect.
     """
 
-    out: Path
+    out: Location
     results: int
     skipped: int
     tokens: int
@@ -80,7 +79,7 @@ def generate_file(
     model: Model,
     tok: TokenizerSource,
     inputs: Inputs | Store | View,
-    out: str | os.PathLike[str],
+    out: PathOrUrl,
     params: SamplingParams | Controls | None = None,
     max_new_tokens: int | None = None,
     seed: int | None = None,
@@ -107,7 +106,8 @@ def generate_file(
         fields: the field that has a role, such as `{"prompt": "body"}`. A record's own grammar has the role
             `json_schema`, `regex` or `choices`.
         ids: also write the prompt's ids and the new ones, as `logprobs` does.
-        on_error: `skip` lists each bad or too long prompt in a file beside `out`, and goes on.
+        on_error: `skip` lists each bad or too long prompt in a file beside `out`, and goes on. A result whose
+            logits hold NaN then ends there, with the finish reason `error`.
         overwrite: replace `out`, or drop the results of a stopped job whose input or settings were different.
         progress: report on stderr.
         options: those of `prepare` on reading files, and the others of `generate`. `chat` is on if there is a
@@ -118,26 +118,35 @@ def generate_file(
     check_choice("on_error", on_error, ("error", "skip"))
     seed = None if seed is None else check_int("seed", seed, -(2**63), 2**64 - 1)
     grammar = grammar_of({"json_schema": json_schema, "regex": regex, "choices": choices})
-    path, tokenizer = _checked_out(out), Tokenizer.load(tok)
+    locator, skips = Locator(options.get("storage_options")), on_error == "skip"
+    path, tokenizer = _checked_out(locator("out", out)), Tokenizer.load(tok)
     rejects = path.with_name(f"{path.stem}.rejects.jsonl")
 
     def own(group: type) -> dict[str, object]:
         return {name: value for name, value in options.items() if name in group.__annotations__}
 
-    with _as_the_callers_own(), Draft(path.parent, path.name) as draft:
+    with _as_the_callers_own(), draft_for(path) as draft:
         output = Output(path, draft.hidden, overwrite=overwrite)
         fresh = State(secrets.randbits(48) if seed is None else seed, datetime.date.today().isoformat())
         earlier = output.earlier or fresh
-        records = Records(inputs, fields, (path, rejects), draft.path, **cast(FileOptions, own(FileOptions)))
+        records = Records(inputs, fields, (path, rejects), locator, draft.path, **cast(FileOptions, own(FileOptions)))
         reader = PromptReader(records, tokenizer, earlier.date, **cast(RecordOptions, own(RecordOptions)))
-        has_grammars, job_options = bool(grammar or records.grammar_fields), cast(JobOptions, own(JobOptions))
         job = Job(
-            model, tokenizer, params, max_new_tokens, DEFAULT_NEW_TOKENS, has_grammars=has_grammars, **job_options
+            model,
+            tokenizer,
+            params,
+            max_new_tokens,
+            DEFAULT_NEW_TOKENS,
+            has_grammars=bool(grammar or records.grammar_fields),
+            rows_may_fail=skips,
+            **cast(JobOptions, own(JobOptions)),
         )
         queue = _Queue(draft.path, job, grammar)
-        queue.fill(records, reader, skips=on_error == "skip")
+        queue.fill(records, reader, skips=skips)
 
-        layout = _Layout.beside(queue.names, job.n, has_ids=ids, has_logprobs=options.get("logprobs") is not None)
+        layout = _Layout.beside(
+            queue.names, reader, job.n, has_ids=ids, has_logprobs=options.get("logprobs") is not None
+        )
         settings = {"the input or its prompts": queue.checksum, "the grammar": str(grammar), "ids": str(ids)}
         settings |= job.settings()
         goes_on = output.can_go_on(settings, seed)
@@ -148,12 +157,14 @@ def generate_file(
             with output.writing(state):
                 _run(queue, job, layout, output, state, shows_progress=progress)
                 if queue.skipped:
-                    queue.rejects.replace(rejects)
+                    move(queue.rejects, rejects)
                 elif overwrite:
                     rejects.unlink(missing_ok=True)
     notes = _notes(records, reader, layout)
     if queue.skipped:
         notes.append(f"Skipped {queue.skipped:,} records: see {rejects}")
+    if failed := state.finish_reasons.get("error"):
+        notes.append(f"{failed:,} results broke off, as their logits held NaN or allowed no token")
     return Summary(path, queue.count * job.n, queue.skipped, state.tokens, state.finish_reasons, state.seed, notes)
 
 
@@ -166,9 +177,9 @@ def _as_the_callers_own() -> Iterator[None]:
         raise error.own from error.own.__cause__
 
 
-def _checked_out(out: str | os.PathLike[str]) -> Path:
-    path = check_path("out", out).resolve()
-    if out == "-" or (path.exists() and not path.is_file()):
+def _checked_out(out: Location) -> Location:
+    path = out.resolve() if isinstance(out, Path) else out
+    if str(out) == "-" or (path.exists() and not path.is_file()):
         raise DataError("this is not a file that can be replaced", "Give a name such as answers.jsonl.", str(out))
     if path.suffix.lower() in COMPRESSIONS or path.suffix.lower() in (f".{name}" for name in (*TABLES, *DELIMITED)):
         raise DataError("the output is plain JSON Lines", "Give a name such as answers.jsonl.", str(out))
@@ -240,10 +251,13 @@ class _Layout(NamedTuple):
 
     names: list[str]
     suffix: str
+    reader: PromptReader
 
     @classmethod
-    def beside(cls, taken: set[str], n: int, *, has_ids: bool, has_logprobs: bool) -> _Layout:
+    def beside(cls, taken: set[str], reader: PromptReader, n: int, *, has_ids: bool, has_logprobs: bool) -> _Layout:
         names = ["generated_text", "finish_reason", "prompt_tokens", "generated_tokens"]
+        if reader.has_tools:
+            names += ["message"]
         if n > 1:
             names += ["sample"]
         if has_ids or has_logprobs:
@@ -251,11 +265,13 @@ class _Layout(NamedTuple):
         if has_logprobs:
             names += ["logprobs", "top_logprobs"]
         suffixes = itertools.chain([""], (f"_{number}" for number in itertools.count(2)))
-        return cls(names, next(end for end in suffixes if taken.isdisjoint(name + end for name in names)))
+        return cls(names, next(end for end in suffixes if taken.isdisjoint(name + end for name in names)), reader)
 
     def line(self, record: Record, result: Generation, sample: int) -> str:
         counts = {"prompt_tokens": len(result.prompt_ids), "generated_tokens": len(result.token_ids)}
         values = vars(result) | counts | {"generated_text": result.text, "sample": sample}
+        if self.reader.has_tools:
+            values["message"] = self.reader.parse(record, result.token_ids)
         return as_json(record | {name + self.suffix: values[name] for name in self.names})
 
 

@@ -88,6 +88,7 @@ class Job:
 
     Attributes:
         n: the results for each prompt.
+        rows_may_fail: a row whose logits allow no token ends in `error`, and the others go on.
         stops: the caller's stop strings, and the config's.
     """
 
@@ -100,6 +101,7 @@ class Job:
         default_new_tokens: int = 64,
         *,
         has_grammars: bool,
+        rows_may_fail: bool = False,
         n: int | None = None,
         stop: str | Sequence[str] = (),
         skip_special_tokens: bool = False,
@@ -113,7 +115,7 @@ class Job:
         n, stops = None if n is None else check_int("n", n, 1), checked_stops(stop)
         changes = (params or {}) if isinstance(params, Mapping | None) else None
         SamplingParams(**changes or {})
-        self._follows_config = changes is not None
+        self._follows_config, self.rows_may_fail = changes is not None, rows_may_fail
 
         self.tokenizer, self.model = tokenizer, model_on(model, device)
         self.engine = engine = Engine(
@@ -210,6 +212,7 @@ class _Row(Request):
     ) -> None:
         super().__init__(prompt.ids, prompt.params, seed_of(index), prompt.room, index % job.n, place=prompt.place)
         self.index, self._job, self._prompt, self._on_text = index, job, prompt, on_text
+        self.may_fail = job.rows_may_fail
         self._pieces: list[str] = []
 
     @functools.cached_property

@@ -14,15 +14,15 @@ import sys
 import uuid
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, NamedTuple, TypedDict, Unpack, get_args
+from typing import Literal, NamedTuple, TypedDict, Unpack, get_args
 
 from tokenway.core.errors import DataError, brief, check_choice, check_mapping
-from tokenway.core.files.locations import Locator
+from tokenway.core.files.locations import Location, Locator
 from tokenway.core.files.scratch import Scratch
 from tokenway.core.files.urls import StorageOptions
 from tokenway.core.ragged import Array
 from tokenway.jobs.generate.grammars import GRAMMAR_OPTIONS, grammar_of
-from tokenway.jobs.generate.prompts import check_not_rendered, check_one_form, check_same_vocabulary, ids_of
+from tokenway.jobs.generate.prompts import check_not_rendered, check_one_form, check_same_vocabulary, ids_of, reader_for
 from tokenway.rows.located import Row
 from tokenway.sources.options import TABLES, Format, ReadOptions, SplitBy, check_names
 from tokenway.sources.readers.finding.finder import Finder
@@ -35,17 +35,16 @@ from tokenway.sources.records import Record, records_of
 from tokenway.sources.roles import lookup, plain_name, role_of
 from tokenway.sources.shapes.cells import Reading, as_list
 from tokenway.sources.shapes.converter import as_record
-from tokenway.sources.shapes.exchanges import Chat, read_exchange
+from tokenway.sources.shapes.exchanges import Chat, Exchange, read_exchange
 from tokenway.sources.shapes.recognition import recognise
 from tokenway.sources.shapes.tasks import PROMPTS
 from tokenway.store.native.manifest import MANIFEST
 from tokenway.store.store import Store
 from tokenway.text.chat.chat import ChatSplitter
+from tokenway.text.chat.conversation.conversation import Answer
+from tokenway.text.chat.messages import Messages, Tools, clean_tools
 from tokenway.text.tokenizer.tokenizer import Tokenizer
 from tokenway.views.view import View
-
-if TYPE_CHECKING:
-    from tokenway.text.chat.messages import Tools
 
 LastAnswer = Literal["continue", "replace"]
 
@@ -89,7 +88,8 @@ class Records:
         self,
         inputs: Inputs | Store | View,
         fields: Mapping[str, str] | None,
-        outputs: Collection[Path],
+        outputs: Collection[Location],
+        locator: Locator,
         scratch: Path,
         **given: Unpack[FileOptions],
     ) -> None:
@@ -111,12 +111,11 @@ class Records:
             align={},
             takes_ids=False,  # Which would leave a table's rows in Arrow's form.
         )
-        locator = Locator(given.get("storage_options"))
         self._scratch, self.store = Scratch(scratch), _as_store(inputs, locator, self.options.split)
         finder = Finder(self.options, scratch.parent, self._scratch, {}, locator)
         self._given = find_given(inputs, self.options, finder) if self.store is None else Given([])
         for source in self._given.sources:
-            if isinstance(source.path, Path) and source.path.resolve() in outputs:
+            if (source.path.resolve() if isinstance(source.path, Path) else source.path) in outputs:
                 raise DataError("the output is among the inputs", "Choose another out.", source.name)
         self.left_out = [*self._given.left_out, *(source.name for source in self._given.other_splits)]
 
@@ -173,6 +172,7 @@ class PromptReader:
 
     Attributes:
         used: the fields that have gone into prompts or grammars.
+        has_tools: some record was a chat with tools.
     """
 
     def __init__(
@@ -203,23 +203,39 @@ class PromptReader:
         self._splitter = functools.lru_cache(maxsize=16)(self._new_splitter)
         self._is_plain_text: bool | None = None
         self.used: dict[str, None] = {}
+        self.has_tools = False
 
     def read(self, found: Found) -> tuple[Record, Array, str | None]:
         """The record as plain JSON, its prompt's ids, and its own grammar."""
         value = dict(found.value) if isinstance(found.value, Mapping) else found.value
         record: Record = json.loads(as_json(as_record(value, is_text=found.is_text)))
-        usable = {name: value for name, value in record.items() if plain_name(name) not in self._ignored}
-        if self._takes_ids and usable.get("input_ids") is not None:
+        usable = self._usable(record)
+        if self._has_ids(usable):
             self.used["input_ids"] = None
             row = found.value if isinstance(found.value, Row) else usable | {"input_ids": as_list(record["input_ids"])}
             ids = ids_of(row, self._tokenizer)
         else:
-            ids = self._encode(usable)
+            ids = self._encode(self._exchange(usable))
         if not len(ids):
             raise DataError("the prompt is empty", "Fill it in, or remove the record.")
         return record, ids, self._grammar(record)
 
-    def _encode(self, record: Record) -> Array:
+    def parse(self, record: Record, token_ids: list[int]) -> Answer | None:
+        """What was generated for a record that `read` gave, as a message, if it is a chat with tools."""
+        usable = self._usable(record)
+        if not token_ids or self._has_ids(usable) or not isinstance(chat := self._exchange(usable), Chat):
+            return None
+        options = {**self._template_options, **(chat.template_options or {})}
+        reader = reader_for(self._messages(chat), self._tokenizer, chat.tools or self._tools, options)
+        return reader and reader.parse(token_ids)
+
+    def _usable(self, record: Record) -> Record:
+        return {name: value for name, value in record.items() if plain_name(name) not in self._ignored}
+
+    def _has_ids(self, record: Record) -> bool:
+        return self._takes_ids and record.get("input_ids") is not None
+
+    def _exchange(self, record: Record) -> Exchange:
         keys = recognise(record, self._options_for(record)).keys
         values = {role: lookup(record, key) for role, key in keys.items()}
         is_conversation = "messages" in values or isinstance(values.get("prompt"), list)
@@ -232,9 +248,14 @@ class PromptReader:
         for role, value in values.items():
             if isinstance(value, str) and role != "messages" and not self._is_rendered:
                 check_not_rendered(value, self._tokenizer, chat=self._chat)
-        exchange = read_exchange(values, Reading(self._chat, are_cells=False))
+        return read_exchange(values, Reading(self._chat, are_cells=False))
+
+    def _encode(self, exchange: Exchange) -> Array:
         if isinstance(exchange, Chat):
-            return self._tokenizer.encode(self._render(exchange), False, rendered=True)
+            tools = exchange.tools or self._tools
+            text = self._splitter_for(exchange).render_prompt(self._messages(exchange), tools, self._system)
+            self.has_tools |= bool(clean_tools(tools, str))
+            return self._tokenizer.encode(text, False, rendered=True)
         if self._has_chat_options:
             raise DataError("system, tools or template_options are given, but the prompt is no chat", "Give --chat.")
         return self._tokenizer.encode(exchange.prompt, not self._is_rendered, rendered=self._is_rendered)
@@ -256,15 +277,18 @@ class PromptReader:
             raise DataError(f"the record has no value for a prompt; its fields are {brief(list(record), 200)}", remedy)
         return options
 
-    def _render(self, chat: Chat) -> str:
-        splitter, messages = self._splitter(json.dumps(chat.template_options or {})), chat.prompt
+    def _messages(self, chat: Chat) -> Messages:
+        splitter, messages = self._splitter_for(chat), chat.prompt
         if self._last_answer != "continue" and splitter.ends_in_answer(messages):
             if self._last_answer is None:
                 remedy = "Give --last-answer replace to answer anew, or --last-answer continue if it is only a start."
                 raise DataError("the conversation ends in an answer", remedy)
             while len(messages) > 1 and splitter.ends_in_answer(messages):
                 messages = messages[:-1]
-        return splitter.render_prompt(messages, chat.tools or self._tools, self._system)
+        return messages
+
+    def _splitter_for(self, chat: Chat) -> ChatSplitter:
+        return self._splitter(json.dumps(chat.template_options or {}))
 
     def _new_splitter(self, own_options: str) -> ChatSplitter:
         """A record's own template options come before the job's."""

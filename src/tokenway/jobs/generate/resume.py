@@ -12,7 +12,11 @@ import msgspec
 import xxhash
 
 from tokenway.core.errors import DataError
-from tokenway.core.files.publish import publish_file
+from tokenway.core.files.checksums import digest
+from tokenway.core.files.folders import private_folder
+from tokenway.core.files.locations import Location
+from tokenway.core.files.publish import Draft, publish_file
+from tokenway.core.files.urls import Url
 
 _BLOCK_BYTES = 1 << 20
 
@@ -41,6 +45,21 @@ class State(msgspec.Struct):
     finish_reasons: dict[str, int] = {}
 
 
+def draft_for(out: Location) -> Draft:
+    """A file in a bucket can't grow, so it is written on this machine first."""
+    if isinstance(out, Url):
+        return Draft(private_folder("jobs", "Set TMPDIR to a folder of your own."), digest(str(out)))
+    return Draft(out.parent, out.name)
+
+
+def move(path: Path, target: Location) -> None:
+    if isinstance(target, Url):
+        target.upload(path)
+        path.unlink()
+    else:
+        path.replace(target)
+
+
 class Output:
     """Lines grow in the folder `hidden`, and become `out` once they are complete.
 
@@ -49,7 +68,7 @@ class Output:
         is_finished: that run made `out`.
     """
 
-    def __init__(self, out: Path, hidden: Path, *, overwrite: bool) -> None:
+    def __init__(self, out: Location, hidden: Path, *, overwrite: bool) -> None:
         self._out, self._lines, self._overwrite = out, hidden / "lines.jsonl", overwrite
         self._stopped, self._finished = hidden / "job.json", out.with_name(f".{out.name}.job.json")
         self.is_finished = out.exists() and out.stat().st_size > 0 and not overwrite
@@ -73,6 +92,8 @@ class Output:
     @contextlib.contextmanager
     def writing(self, state: State) -> Iterator[None]:
         """Go on after the lines that `state` counts. If they are damaged, it is set back to the start."""
+        if isinstance(self._finished, Url) and not self._finished.exists():
+            publish_file(self._finished, [msgspec.json.encode(state)])  # If the bucket refuses, it should do so now.
         with self._lines.open("ab") as file:
             file.truncate(state.size)
             self._file: BinaryIO = file
@@ -85,7 +106,7 @@ class Output:
             self.save(state)
             yield
         publish_file(self._finished, [msgspec.json.encode(state)])
-        self._lines.replace(self._out)
+        move(self._lines, self._out)
         self._stopped.unlink()
 
     def write(self, line: str) -> None:
@@ -101,7 +122,7 @@ class Output:
         publish_file(self._stopped, [msgspec.json.encode(state)])
 
 
-def _read(path: Path) -> State | None:
+def _read(path: Location) -> State | None:
     try:
         return msgspec.json.decode(path.read_bytes(), type=State)
     except FileNotFoundError:
@@ -110,7 +131,7 @@ def _read(path: Path) -> State | None:
         raise DataError(f"this note of an earlier job is damaged: {error}", "Delete it.", str(path)) from None
 
 
-def _checksum(path: Path) -> xxhash.xxh3_64:
+def _checksum(path: Location) -> xxhash.xxh3_64:
     checksum = xxhash.xxh3_64()
     with path.open("rb") as file:
         while block := file.read(_BLOCK_BYTES):

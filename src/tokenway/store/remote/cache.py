@@ -14,7 +14,6 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import os
-import re
 import shutil
 import socket
 import tempfile
@@ -28,12 +27,11 @@ import numpy as np
 import xxhash
 
 from tokenway.core.errors import DataError
+from tokenway.core.files.folders import is_in_memory, private_folder
 from tokenway.store.columns.mapping import map_file
 from tokenway.store.foreign.request import LEAST_CACHE_BYTES
 
 _MOST_DEFAULT_BYTES, _MOST_DEFAULT_BYTES_IN_MEMORY = 100 * 10**9, 10**9
-_LARGE_TEMPORARY_FILES = Path("/var/tmp")
-_MOUNTS = Path("/proc/self/mountinfo")
 _SLOT = np.dtype([("key", "<i8"), ("position", "<i8"), ("size", "<i8"), ("checksum", "<u8")])
 _WAYS = 8  # The slots in which a key may stand.
 _BYTES_FOR_EACH_SLOT, _MOST_SLOTS = 1 << 11, 1 << 22
@@ -75,21 +73,7 @@ def open_cache(folder: Path | None, size: int | None) -> Cache:
 
 
 def _default_folder() -> Path:
-    parent = Path(tempfile.gettempdir())
-    if _is_in_memory(parent) and os.access(_LARGE_TEMPORARY_FILES, os.W_OK):
-        parent = _LARGE_TEMPORARY_FILES
-    folder = parent / f"tokenway-cache-{os.getuid()}"
-    folder.mkdir(0o700, exist_ok=True)
-    if folder.lstat().st_uid != os.getuid():
-        raise DataError("this folder is another user's", "Give cache.", str(folder))
-    return folder
-
-
-def _is_in_memory(folder: Path) -> bool:
-    """Whether its files take the RAM that training needs, as those in /tmp do on many Linux systems."""
-    device = folder.stat().st_dev
-    mount = rf"^\d+ \d+ {os.major(device)}:{os.minor(device)} .* - tmpfs "
-    return _MOUNTS.exists() and bool(re.search(mount.encode(), _MOUNTS.read_bytes(), re.MULTILINE))
+    return private_folder("cache", "Give cache.")
 
 
 def _delete_unused(kept: Path) -> None:
@@ -116,7 +100,7 @@ class Cache:
         self._file = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
         weakref.finalize(self, os.close, self._file).atexit = False
         found = os.fstat(self._file).st_size
-        most = _MOST_DEFAULT_BYTES_IN_MEMORY if _is_in_memory(path.parent) else _MOST_DEFAULT_BYTES
+        most = _MOST_DEFAULT_BYTES_IN_MEMORY if is_in_memory(path.parent) else _MOST_DEFAULT_BYTES
         default = found or min(shutil.disk_usage(path.parent).free // 2, most)
         self.size = max(size or default, LEAST_CACHE_BYTES)
         if found != self.size:

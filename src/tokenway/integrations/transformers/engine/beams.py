@@ -11,7 +11,6 @@ from tokenway.core.ragged import Array, on_host
 from tokenway.integrations.transformers.engine.forward import Forward
 from tokenway.integrations.transformers.engine.request import Request
 from tokenway.integrations.transformers.generation_config import without_cuts
-from tokenway.integrations.transformers.models import refuse_logits
 from tokenway.sampling.functions import process_logits
 
 
@@ -32,6 +31,8 @@ def search_beams(forward: Forward, batch: Sequence[Request], num_beams: int, arg
     found = on_host(sequences[:, controls.width :]).reshape(len(searches), num_beams, -1)
     beams = dict(zip(searches, found.tolist(), strict=True))
     for request, key in zip(batch, keys, strict=True):
+        if searches[key].finish_reason == "error":
+            request.fail()
         for token in beams[key][request.sample]:
             if not request.finish_reason:
                 request.add_token(token)
@@ -55,7 +56,9 @@ class _Controls:
         ids = on_host(input_ids)
         self.width = self.width or ids.shape[1]
         if (is_broken := on_host(scores.amax(dim=1).isnan())).any():
-            refuse_logits(self._requests[is_broken.argmax()].place)
+            for row in is_broken.nonzero()[0]:
+                self._requests[row].fail()
+            scores = scores.nan_to_num(0, neginf=-torch.inf)
         own: list[Array] = [request.prompt_ids for request in self._requests]
         prompts = list(ids[:, : self.width]) if self._is_seq2seq else own
         processed = process_logits(scores, self._params, prompts, ids[:, self.width :])

@@ -84,6 +84,11 @@ class RowCache(Cache):  # type: ignore[misc]
                 layer.buffers[index] = layer.blank(buffer)
                 layer.buffers[index][:rows, :, new] = buffer[:rows, :, old]
 
+    def zero(self, row: int) -> None:
+        for layer in self.layers:
+            for buffer in layer.buffers:
+                buffer[row] = 0
+
     def copy(self, sources: Runs, targets: Runs, counts: Array) -> None:
         """Runs may overlap. However many there are, a buffer takes two operations."""
         if not (total := int(np.sum(counts))):

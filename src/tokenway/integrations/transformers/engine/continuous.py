@@ -16,7 +16,6 @@ from tokenway.integrations.transformers.engine.forward import MOST_ROWS, Forward
 from tokenway.integrations.transformers.engine.held import HeldRows
 from tokenway.integrations.transformers.engine.plan import shared_starts
 from tokenway.integrations.transformers.engine.request import Request
-from tokenway.integrations.transformers.models import refuse_logits
 from tokenway.sampling.sampler import Sampler
 
 _LEAST_WAVE = 1 / 8  # Of the running rows. Reading prompts one at a time would double the forward passes.
@@ -113,6 +112,9 @@ class ContinuousBatch:
             self._held.rewind(logits.shape[1] - gained)
         if self._drafter:
             self._drafter.follow(self._held.tokens)
+        for row, request in enumerate(running):
+            if request.finish_reason == "error":
+                self._held.wipe(row)
 
     def _verify(self, logits: torch.Tensor, drafts: Array) -> Array:
         """Gives how many tokens each row gained. They are the very ones that it would draw with no draft."""
@@ -120,7 +122,7 @@ class ContinuousBatch:
         gained = np.zeros(len(drafts), np.int64)
         for row, (request, tokens) in enumerate(zip(self._running, verified.tolist(), strict=True)):
             if tokens[0] < 0:
-                refuse_logits(request.place)
+                request.fail()
             for token in tokens:
                 if token >= 0 and not request.finish_reason:
                     request.add_token(token)

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, TypeAlias
 
 from tokenway.core.ragged import Array, on_host
 from tokenway.integrations.transformers.engine.request import Request
-from tokenway.integrations.transformers.models import refuse_logits
 from tokenway.sampling.logprobs import LogprobsMode, Sampled
 from tokenway.sampling.sampler import Sampler
 
@@ -57,15 +56,19 @@ class Drawing:
             if logits is not None and mode == "raw":
                 drawn = _scored(logits if rows is None else logits[rows], drawn.tokens, self.logprobs)
             tokens, *scored = map(on_host, drawn)
-            for request, logprob, ids, values in zip(requests, *(part.tolist() for part in scored), strict=True):
+            columns = (part.tolist() for part in (tokens >= 0, *scored))
+            for request, is_drawn, logprob, ids, values in zip(requests, *columns, strict=True):
+                if not is_drawn:
+                    continue
                 request.logprobs.append(logprob)
                 request.top_logprobs.append(
                     {token: value for token, value in zip(ids, values, strict=True) if token >= 0}
                 )
         for request, token in zip(requests, tokens.tolist(), strict=True):
             if token < 0:
-                refuse_logits(request.place)
-            request.add_token(token)
+                request.fail()
+            else:
+                request.add_token(token)
         return tokens
 
 

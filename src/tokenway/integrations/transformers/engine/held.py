@@ -87,6 +87,11 @@ class HeldRows:
         self._cache.copy(Runs(order[gaps], self._end - lengths), Runs(gaps, self._end - lengths), lengths)
         return order.tolist()
 
+    def wipe(self, row: int) -> None:
+        """Empty a row that may hold NaN, which would get through the mask of the next to take its place."""
+        self.tokens[row] = []
+        self._cache.zero(row)
+
     def _lengths(self) -> Array:
         return np.fromiter(map(len, self.tokens), np.int64, len(self.tokens))
 

@@ -105,7 +105,7 @@ class PaddedBatches:
             logits = None if decoding.logits is decoding.scores else decoding.logits
             requests = [batch[row] for row in decoding.rows.tolist()]
             tokens = self.drawing.step(decoding.sampler, requests, decoding.scores, rows.tolist(), logits)
-            decoding.extend(decoding.rows[rows], tokens)
+            decoding.extend(decoding.rows[rows], tokens.clip(0))  # A row that failed has -1.
             decoding.finished[:] = [bool(request.finish_reason) for request in batch]
 
     def _params(self, request: Request) -> SamplingParams:
