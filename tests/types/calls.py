@@ -205,7 +205,7 @@ def scoring(model: torch.nn.Module, store: tw.Store, array: Array, tensor: torch
     assert_type(tw.token_logprobs(array, [1]), Array)
     assert_type(tw.token_logprobs(tensor, tensor, entropy=True, weight=tensor), tuple[torch.Tensor, torch.Tensor])
     tw.token_logprobs(tensor, tensor, temperature="1")  # type: ignore[call-overload]
-    assert_type(tw.loglikelihood(model, "gpt2", ["a", MESSAGES], [" b", [1]]), list[tw.Likelihood])
+    assert_type(tw.loglikelihood(model, "gpt2", [MESSAGES, MESSAGES], [" b", [1]]), list[tw.Likelihood])
     tw.loglikelihood(model, "gpt2", "a", " b", overflow="drop")  # type: ignore[arg-type]
     assert_type(tw.perplexity("gpt2", store, length=512)["loss"], float)
     tw.perplexity(model, store, window=512)  # type: ignore[call-arg]

@@ -227,7 +227,7 @@ class PromptReader:
             return None
         options = {**self._template_options, **(chat.template_options or {})}
         reader = reader_for(self._messages(chat), self._tokenizer, chat.tools or self._tools, options)
-        return reader and reader.parse(token_ids)
+        return None if reader is None else reader.parse(token_ids)
 
     def _usable(self, record: Record) -> Record:
         return {name: value for name, value in record.items() if plain_name(name) not in self._ignored}
