@@ -36,7 +36,7 @@ _TARGETS: dict[str, type[Target]] = {one.format: one for one in (Megatron, Fairs
 
 
 class Converted(NamedTuple):
-    """What `convert` wrote. `notes` say what else the caller should know of the output."""
+    """What `convert` wrote: the output's `path`, its `rows` and `tokens`, the columns `dropped`, and any `notes`."""
 
     path: Location
     rows: int

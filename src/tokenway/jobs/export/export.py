@@ -59,7 +59,13 @@ _MAX_PLACES = 1 << 30
 
 
 class Exported(NamedTuple):
-    """What `export` wrote. `rows` leaves filler out. `lost_tokens` counts those of both dropped and cut rows."""
+    """What `export` wrote: the folder's `path`, the names of its `inputs`, and any `notes` for the caller.
+
+    Attributes:
+        batches, rows, filler_rows: how many were written. `rows` leaves filler out.
+        dropped_rows, cut_rows: those that the overflow rule took or shortened.
+        lost_tokens: the tokens that both of those lost.
+    """
 
     path: Location
     inputs: list[str]
