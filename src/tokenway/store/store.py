@@ -174,6 +174,11 @@ class Store:
         """Depends on the rows' contents and order, and not on where the store lies."""
         return self.contents.fingerprint
 
+    @functools.cached_property
+    def start_fingerprint(self) -> str:
+        """Tells a store that has grown from an unrelated one: it depends only on the first shard."""
+        return self.manifest.fingerprint(1) if isinstance(self.contents, NativeContents) else self.fingerprint
+
     @property
     def tokens(self) -> int:
         """The tokens in all the rows."""

@@ -148,6 +148,12 @@ def test_another_view_of_a_store_that_was_read_is_warned_of(tmp_path):
         run(tw.mix([tw.windows(store, 8)]), 1, saved, remix=True)
 
 
+def test_a_store_that_has_grown_since_it_was_read_is_warned_of(tmp_path):
+    old, grown = (write_store(tmp_path / str(n), documents(0, 30)[:n], schema_for("text"), 10) for n in (20, 30))
+    with pytest.warns(UserWarning, match="or that store has grown"):
+        run(tw.mix([grown]), 1, run(tw.mix([old]), 1)[1], remix=True)
+
+
 def test_a_state_from_before_sources_were_saved_loads_and_can_be_saved_again():
     old, new = tw.mix(sources(0, 1)), tw.mix(sources(0, 1), [3, 1])
     saved = run(old, 2)[1]

@@ -77,12 +77,13 @@ def _take_over(
     for number in new:
         if used.intersection(_state_of(mix.sources[number], courses[number]).stores):
             warnings.warn(
-                f"source {number} is another view of a store that this run has read from. It starts from its "
-                "beginning, so it may repeat what was trained on.",
+                f"source {number} is another view of a store that this run has read from, or that store has grown. "
+                "It starts from its beginning, so it may repeat what was trained on.",
                 stacklevel=1,
             )
     return tuple(courses), tuple(left)
 
 
 def _state_of(source: View, course: Course) -> SourceState:
-    return SourceState(source.fingerprint, tuple(store.fingerprint for store in source.stores or ()), course)
+    stores = (getattr(store, "start_fingerprint", None) or store.fingerprint for store in source.stores or ())
+    return SourceState(source.fingerprint, tuple(stores), course)

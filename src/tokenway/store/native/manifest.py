@@ -131,10 +131,10 @@ class Manifest(_Body):
         """The file of `notes` or `rejects`."""
         return next((file for file in self.reports if file.startswith(name)), None)
 
-    def fingerprint(self) -> str:
-        """Depends on the rows' contents and order, and not on where the store or its sources lie."""
+    def fingerprint(self, shards: int | None = None) -> str:
+        """Depends on the contents and order of the rows, or of the first `shards`, and not on where anything lies."""
         names = [f"{column}.{suffix}" for column in self.schema.fields for suffix in ("bin", "idx")]
-        return digest([[shard.files[name].checksum for name in names] for shard in self.shards])
+        return digest([[shard.files[name].checksum for name in names] for shard in self.shards[:shards]])
 
     def to_bytes(self) -> bytes:
         version = oldest_version(self.schema)  # So that older releases open every store that they can understand.

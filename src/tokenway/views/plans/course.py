@@ -65,7 +65,7 @@ class Course(NamedTuple):
 
 
 class SourceState(NamedTuple):
-    """A source as a saved state knows it: its fingerprint, those of its stores, and its course."""
+    """A source as a saved state knows it: its fingerprint, those of its stores' starts, and its course."""
 
     fingerprint: str
     stores: tuple[str, ...]
