@@ -129,7 +129,7 @@ def test_another_job_is_refused_with_what_changed(job, tmp_path, smollm, is_fini
     refused("train_on was 'assistant' and is now 'last'", train_on="last")
     refused("the chat template has changed", chat_template="alpaca")
     refused("the tokenizer has changed", tokenizer=GPT2, chat_template="plain")
-    refused("chats.jsonl is new", [path, job[0]])
+    refused("chats.jsonl is new.*--append", [path, job[0]])
     path.write_bytes(path.read_bytes().replace(b"Q17", b"Z17", 1))
     refused("a.jsonl ha(s|ve) changed")
     assert {name: files_of(out)[name] for name in before} == before

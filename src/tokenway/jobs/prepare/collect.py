@@ -25,8 +25,10 @@ from tokenway.store.native.staging import Staging
 class ChangedError(DataError):
     """The job is not the one that made what the folder holds."""
 
-    def __init__(self, what: str, out: object) -> None:
+    def __init__(self, what: str, out: object, *, can_append: bool = False) -> None:
         remedy = "Choose another out, or start afresh with overwrite=True (--overwrite)."
+        if can_append:
+            remedy = f"To add to it, give append=True (--append). {remedy}"
         super().__init__(f"this folder holds a store, or part of one, but {what}", remedy, str(out))
 
 

@@ -38,7 +38,8 @@ def check_same(old: Mapping[str, Any], new: Mapping[str, object], out: Location)
         if old.get(name, value) == value or (name, old[name]) in _CAN_BE_RELAXED:
             continue
         if name == "inputs":
-            raise ChangedError(_changed_inputs(old[name], value), out)
+            has_new = bool(dict(value).keys() - dict(old[name]).keys())
+            raise ChangedError(_changed_inputs(old[name], value), out, can_append=has_new)
         if name in _FINGERPRINTS:
             raise ChangedError(f"{_FINGERPRINTS[name]} has changed", out)
         raise ChangedError(f"{name} was {brief(old[name])} and is now {brief(value)}", out)
@@ -55,7 +56,7 @@ def options_of(base: Manifest, ignore: Sequence[str], append: bool) -> dict[str,
 
 def _changed_inputs(old: list[tuple[str, int]], new: list[tuple[str, int]]) -> str:
     before, after = dict(old), dict(new)
-    changes = [f"the input {name} is new (to add it, use --append)" for name in after if name not in before]
+    changes = [f"the input {name} is new" for name in after if name not in before]
     changes += [f"the input {name} is left out" for name in before if name not in after]
     changes += [f"the input {name} has changed" for name, size in after.items() if before.get(name, size) != size]
     return changes[0] if changes else "the order of the inputs has changed"
