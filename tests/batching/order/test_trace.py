@@ -101,3 +101,13 @@ def test_steps_after_a_remix_count_from_a_state(stores):
         loader.trace(11)
     with pytest.raises(tw.DataError, match="step"):
         other.trace(-1)
+
+
+def test_a_remixed_run_is_traced_from_the_state_that_it_went_on_from(stores):
+    earlier, saved = (run(tw.mix(stores, [3, 1]), steps, batch_size=4)[1] for steps in (1, 3))
+    loader = tw.Loader(tw.mix(stores, [1, 3]), 4, pad_id=0)
+    loader.load_state_dict(saved, remix=True)
+    batches = list(itertools.islice(loader, 3))
+    assert [tuple(row.read()["input_ids"]) for row in loader.trace(2, since=saved)] == list(rows_in(batches[2]))
+    with pytest.raises(tw.DataError, match="did not go on from it"):
+        loader.trace(2, since=earlier)

@@ -28,6 +28,7 @@ _STATE_VERSION = 1
 _COUNT_ONCE = ("transformers.trainer", "lightning", "pytorch_lightning")
 _SPLIT_BY_ROW = ' If the rows come from split, and release 0.1.0 saved the state, give split by="row".'
 _REMIX = " To go on with other weights or sources, give remix=True."
+_SINCE = "Give since: the state that was loaded with remix=True, or a later one."
 
 
 class Cursor(abc.ABC):
@@ -164,11 +165,13 @@ class Cursor(abc.ABC):
 
         cursor, epoch, position = self, 0, 0
         if since is not None:
-            cursor = copy.copy(self)
-            cursor.load_state_dict(since)
+            cursor, remix = copy.copy(self), self._arrangement.remix
+            cursor.load_state_dict(since, remix=remix is not None)
+            if cursor._arrangement.remix != remix and cursor._data(cursor._arrangement.remix) != since["data"]:
+                raise DataError("since is of another mix, and this run did not go on from it", _SINCE)
             epoch, position = cursor.epoch, cursor.position - cursor._accumulated
         elif self._arrangement.remix:
-            raise DataError("this run began with another mix", "Give since, a state that was saved under this one.")
+            raise DataError("this run began with another mix", _SINCE)
         if cursor._view is None:
             raise DataError("these rows are not Tokenway's, so it can't tell where they came from", "Give a store.")
         return trace_step(cursor._view, cursor._order, epoch, position, check_int("step", step), accumulation)

@@ -57,7 +57,7 @@ def original_lines(store: Store) -> Origins | None:
             if lines.max() > np.iinfo(np.int32).max:
                 return None
             found.numbers[start + here], found.lines[start + here] = firsts[base] + numbers, lines
-        changes += np.count_nonzero(np.diff(found.numbers[rows]))
+        changes += int(np.count_nonzero(np.diff(found.numbers[rows])))
         if changes > len(sources) + _MOST_EXTRA_STRETCHES:
             return None
     return found
