@@ -34,7 +34,7 @@ def exactly(values: Array, dtype: DTypeLike) -> Array:
     if np.can_cast(values.dtype, target) and target.itemsize > values.dtype.itemsize:
         return values.astype(target)
     if values.size and values.dtype.kind in "iu" and target.kind in "iu":  # Quicker than comparing each.
-        limits = np.iinfo(target)
+        limits = np.iinfo(target.char)
         if limits.min <= int(values.min()) and int(values.max()) <= limits.max:
             return values.astype(target)
     with np.errstate(invalid="ignore", over="ignore"):
