@@ -73,7 +73,7 @@ def test_random_texts(name, monkeypatch):
 
 @pytest.mark.parametrize("name", ["bert", "flan"])
 def test_more_words_than_are_remembered(name, monkeypatch):
-    letters = np.random.default_rng(0).choice(list("etaoinshr "), 1_200_000)
+    letters = np.random.default_rng(0).choice(list("etaoinshr" * 2 + " "), 1_800_000)
     assert share_by_kernel(name, ["".join(row) for row in letters.reshape(-1, 100)], monkeypatch) == 1
 
 

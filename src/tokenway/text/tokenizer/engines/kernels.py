@@ -227,20 +227,21 @@ def _likeliest_pieces(model: Model, scratch: tuple[Array, ...], size: int, out: 
     for end in range(1, size + 1):
         best[end] = -np.inf
     for start in range(size):
-        node, has_single = _ROOT, False
+        node, has_single, before = _ROOT, False, best[start]
         for end in range(start + 1, size + 1):
-            node = _child(model.keys, node, word[end - 1])
+            node = _child(model.keys, node, word[np.uint64(end - 1)])
             if node == _NO_NODE:
                 break
-            token = model.tokens[node]
+            token = model.tokens[np.uint64(node)]
             if token == SPECIAL:
                 return DOUBT
-            if token != NO_TOKEN:
-                has_single |= end == start + 1
-                score = model.scores[token] + best[start]
-                if score > best[end]:
-                    best[end], starts[end], pieces[end] = score, start, token
-        score = model.unknown_score + best[start]
+            # A branch here could not be predicted, so what is no better goes to place 0, which is not read again.
+            has_single |= (token != NO_TOKEN) & (end == start + 1)
+            score, at = model.scores[np.uint32(max(token, 0))] + before, np.uint64(end)
+            is_better = (token != NO_TOKEN) & (score > best[at])
+            at *= np.uint64(is_better)
+            best[at], starts[at], pieces[at] = score, start, token
+        score = model.unknown_score + before
         if not has_single and score > best[start + 1]:
             best[start + 1], starts[start + 1], pieces[start + 1] = score, start, model.unknown
     return _trace_back(model.unknown, starts, pieces, size, out, count)
@@ -264,7 +265,7 @@ def _trace_back(unknown: int, starts: Array, pieces: Array, end: int, out: Array
 @subroutine(forceinline=True)
 def _child(keys: Array, node: int, point: int) -> int:
     slot = _slot(keys, _key(node, point))
-    return slot if keys[slot] else _NO_NODE
+    return slot if keys[np.uint64(slot)] else _NO_NODE
 
 
 @subroutine(forceinline=True)
@@ -277,6 +278,6 @@ def _slot(keys: Array, key: int) -> int:
     """The one that holds `key`, or else the free one where it would go."""
     mask = len(keys) - 1
     slot = (key * _SCATTER) >> 36 & mask
-    while keys[slot] != key and keys[slot]:
+    while keys[np.uint64(slot)] != key and keys[np.uint64(slot)]:
         slot = (slot + 1) & mask
     return slot
