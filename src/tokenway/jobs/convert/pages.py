@@ -24,6 +24,7 @@ _DATA_PAGE, _DICTIONARY_PAGE = 0, 2
 _UNCOMPRESSED = 0
 _MAGIC = b"PAR1"
 
+_FIRST_AND_REST = np.array([0, 1], np.uint8)  # Repetition levels.
 _EMPTY_LIST, _IN_LIST = 1, 3  # Definition levels.
 
 _Struct = dict[int, object]
@@ -112,7 +113,9 @@ def _list_levels(lengths: Array) -> tuple[int, bytes]:
     """How many levels there are, as an empty list has one too; and those of repetition, then those of definition."""
     counts = np.maximum(lengths, 1)
     total = int(counts.sum())
-    repetition = _runs(np.column_stack([np.ones_like(counts), counts - 1]).ravel(), np.tile([0, 1], len(counts)))
+    repetition = _runs(
+        np.column_stack([np.ones_like(counts), counts - 1]).ravel(), np.tile(_FIRST_AND_REST, len(counts))
+    )
     if lengths.all():
         return total, repetition + _runs([total], [_IN_LIST])
     return total, repetition + _runs(counts, np.where(lengths, _IN_LIST, _EMPTY_LIST))
@@ -120,14 +123,14 @@ def _list_levels(lengths: Array) -> tuple[int, bytes]:
 
 def _runs(counts: Array | list[int], levels: Array | list[int]) -> bytes:
     """Each level so many times: the size of it all, then for each run twice its count as a varint, and its level."""
-    rest = np.multiply(counts, 2)
-    table = np.empty((len(rest), int(rest.max()).bit_length() // 7 + 2), np.uint8)
-    is_used = np.empty(table.shape, bool)
+    rest = np.asarray(counts, np.uint32) << 1
+    width = len(_varint(int(rest.max())))
+    table, is_used = np.empty((len(rest), width + 1), np.uint8), np.empty((len(rest), width + 1), bool)
     table[:, -1], is_used[:, -1] = levels, rest > 0
-    for place in range(table.shape[1] - 1):
-        table[:, place], is_used[:, place] = rest & 127 | (rest > 127) << 7, rest > 0
+    for place in range(width):
+        table[:, place], is_used[:, place] = rest.astype(np.uint8) | (rest > 127) * np.uint8(128), rest > 0
         rest >>= 7
-    runs = table[is_used].tobytes()
+    runs = table.ravel().compress(is_used.ravel()).tobytes()
     return len(runs).to_bytes(4, "little") + runs
 
 
