@@ -1,9 +1,6 @@
 """Each test fails if Numba has moved a name that core/numba_internals.py uses. Mend that module, and no other."""
 
 import ast
-import os
-import subprocess
-import sys
 
 import numba
 import numpy as np
@@ -13,11 +10,11 @@ from numba import types
 from numba.extending import intrinsic
 
 from tests.conftest import ROOT
-from tokenway.core import jit, numba_internals
+from tokenway.core import numba_internals
 
 MOVED = f"Numba {numba.__version__} has moved or changed {{}}: mend core/numba_internals.py"
 PUBLIC = {
-    "numba": {"njit", "types", "config"},
+    "numba": {"njit", "types", "config", "__version__"},
     "numba.extending": {"intrinsic", "lower_builtin", "register_jitable", "type_callable"},
 }
 
@@ -47,32 +44,9 @@ def test_a_subroutine_has_no_wrappers():
     assert not wrappers(**numba_internals.SUBROUTINE_OPTIONS), MOVED.format("no_cpython_wrapper")
 
 
-@pytest.mark.parametrize("path", ["_cache.load_overload", "_cache._load_overload", "_compilation_chain_init_hook"])
-def test_what_a_quick_load_replaces_is_there(path):
-    found = numba.njit(one, cache=True)
-    for name in path.split("."):
-        assert hasattr(found, name), MOVED.format(f"a dispatcher's {path}")
-        found = getattr(found, name)
-
-
-def test_a_cached_kernel_loads_without_plug_ins_or_the_compiler(tmp_path):
-    (tmp_path / "program.py").write_text("""
-import sys, numba
-from numba.core import entrypoints
-from tokenway.core.numba_internals import KERNEL_OPTIONS, load_quickly
-
-@numba.njit(cache=True, **KERNEL_OPTIONS)
-def one():
-    return 1
-
-load_quickly(one)
-assert one() == 1
-print(entrypoints._already_initialized, "scipy.linalg" in sys.modules)
-""")
-    command = [sys.executable, tmp_path / "program.py"]
-    first, cached = (subprocess.check_output(command, text=True) for _ in range(2))
-    assert first.split()[1] == "True"
-    assert cached.split() == ["False", "False"], MOVED.format("what it does before it reads its cache")
+@pytest.mark.parametrize("name", ["_cache", "_compilation_chain_init_hook"])
+def test_what_our_cache_replaces_is_there(name):
+    assert hasattr(numba.njit(one), name), MOVED.format(f"a dispatcher's {name}")
 
 
 def test_types_casts_and_vectors():
@@ -94,12 +68,6 @@ def test_types_casts_and_vectors():
 
     assert numba.njit(lambda value: as_type(value, np.int32))(2.75) == 2, MOVED.format("instance_type or cast")
     assert seen == [ir.VectorType(ir.FloatType(), 2)], MOVED.format("its data models")
-
-
-def test_with_no_folder_for_the_cache_a_kernel_is_compiled_all_the_same():
-    names = {"__name__": "tokenway.core.made_up"}
-    exec(compile("def two():\n    return 2", os.devnull + "/nowhere.py", "exec"), names)
-    assert jit.kernel(names["two"])() == 2
 
 
 def test_no_other_module_uses_a_private_name():

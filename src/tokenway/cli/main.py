@@ -11,6 +11,7 @@ import typer
 
 import tokenway
 from tokenway.cli.build import build
+from tokenway.cli.compile import compile
 from tokenway.cli.convert import convert
 from tokenway.cli.export import export
 from tokenway.cli.generate import generate
@@ -24,7 +25,7 @@ from tokenway.core.errors import DataError
 from tokenway.jobs.terminal import visible
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (prepare, build, show, stats, verify, convert, export, score, generate, perplexity):
+for command in (prepare, build, show, stats, verify, convert, export, score, generate, perplexity, compile):
     app.command()(command)
 
 

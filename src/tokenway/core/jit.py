@@ -14,7 +14,8 @@ from numba import types
 from numba.extending import intrinsic, register_jitable
 
 from tokenway.core import rng
-from tokenway.core.numba_internals import KERNEL_OPTIONS, SUBROUTINE_OPTIONS, llvm_type, load_quickly, named_type
+from tokenway.core.kernel_cache import KernelCache
+from tokenway.core.numba_internals import KERNEL_OPTIONS, SUBROUTINE_OPTIONS, llvm_type, named_type, use_cache
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -23,22 +24,16 @@ _ROOT = Path(__file__).parent.parent
 
 
 @functools.cache
-def _source_digest(package: str) -> int:
+def source_digest(package: str) -> int:
+    """Of all the files that a kernel of this package may call into."""
     files = sorted([*(_ROOT / package).rglob("*.py"), *(_ROOT / "core").glob("*.py")])
     return zlib.crc32(b"".join(file.read_bytes() for file in files))
 
 
 def kernel(function: Callable[P, T]) -> Callable[P, T]:
     """Compile a function that Python calls. It runs without the GIL and is cached on disk."""
-    # Numba checks only the kernel's own file, so the cache entry is named after all the files that it may call into.
-    package = function.__module__.split(".")[1]
-    function.__qualname__ += f"_{_source_digest(package):08x}"
-    compile_it = functools.partial(numba.njit, function, nogil=True, error_model="numpy", **KERNEL_OPTIONS)
-    try:
-        compiled = compile_it(cache=True)
-    except RuntimeError:  # No folder is writable: compile in each process.
-        return compile_it()
-    load_quickly(compiled)
+    compiled = numba.njit(function, nogil=True, error_model="numpy", **KERNEL_OPTIONS)
+    use_cache(compiled, KernelCache(function, source_digest(function.__module__.split(".")[1]), compiled.targetctx))
     return compiled
 
 

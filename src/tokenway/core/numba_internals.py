@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import pickle
 from typing import Any
 
 from llvmlite import ir
 from numba import types
+from numba.core.compiler import CompileResult
+from numba.core.serialize import dumps
 from numba.extending import models, register_model
 
 # Kernels allocate nothing, so reference counting (`_nrt`) is off: its atomics would dominate the short inner calls.
@@ -14,13 +17,35 @@ KERNEL_OPTIONS = {"_nrt": False, "no_cfunc_wrapper": True}
 SUBROUTINE_OPTIONS = KERNEL_OPTIONS | {"no_cpython_wrapper": True}
 
 
-def load_quickly(dispatcher: Any) -> None:
-    """Before loading a cached kernel, Numba imports its plug-ins and all that a compile could need, SciPy included.
-
-    That takes twice as long as the rest of the start-up, so skip it. A compile still imports what it uses.
-    """
-    dispatcher._cache.load_overload = dispatcher._cache._load_overload
+def use_cache(dispatcher: Any, cache: object) -> None:
+    dispatcher._cache = cache
+    # Before it looks in its cache, Numba imports its plug-ins. That and SciPy would triple the start-up, and a compile
+    # still imports what it uses.
     dispatcher._compilation_chain_init_hook = lambda: None
+
+
+def processor_of(context: Any) -> tuple[str, str]:
+    """The name and the features of the processor that code is made for."""
+    _, name, features = context.codegen().magic_tuple()
+    return name, features
+
+
+def serialized(compiled: Any) -> bytes:
+    return dumps(compiled._reduce())
+
+
+def read_compiled(contents: bytes, context: Any) -> Any:
+    return CompileResult._rebuild(context, *pickle.loads(contents))
+
+
+def parse_signature(text: str) -> tuple[types.Type, ...]:
+    """From the `repr` of one of our own."""
+    names = vars(types) | {"bool": types.boolean, "__builtins__": {}}
+    return eval(text.replace("class(", "NumberClass("), names)
+
+
+def compile_for(dispatcher: Any, signature: str) -> None:
+    dispatcher.compile(parse_signature(signature))
 
 
 def named_type(argument: types.Type) -> types.Type:
