@@ -119,3 +119,11 @@ class TestDrafts:
     def test_logits_given_as_probabilities_are_refused(self):
         with pytest.raises(tw.DataError, match="don't sum to 1"):
             tw.verify_draft(np.zeros((1, 2, 4)), [[0]], self.PARAMS, draft_probs=np.zeros((1, 1, 4)))
+
+
+@pytest.mark.parametrize("row", [[1, 3, 3], [-0.0, 0.0], [0.0, -0.0], [1, np.nan, 2], [1, np.inf], [-np.inf, -np.inf]])
+def test_the_short_way_for_one_greedy_row_gives_the_references_token(row):
+    greedy, logits = tw.SamplingParams(temperature=0), np.array([row], np.float32)
+    for given in (logits, logits[:, ::-1], torch.from_numpy(logits)):
+        token, expected = tw.sample(given, greedy), tw.sample(given, greedy, backend="reference")
+        assert (type(token), token.dtype, token.tolist()) == (type(expected), expected.dtype, expected.tolist())

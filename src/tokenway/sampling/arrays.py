@@ -120,8 +120,9 @@ def checked_logits(given: object) -> Tensorlike:
 
 def float32_logits(given: object) -> Tensorlike:
     """`checked_logits` for array code, which keeps their gradient."""
-    logits = checked_logits(given)
-    return cast(given if is_tensor(given) else logits, "float32")
+    checked = checked_logits(given)
+    logits = given if is_tensor(given) else checked
+    return logits if encoding(logits) == FLOAT32 else cast(logits, "float32")
 
 
 def checked_bitmask(bitmask: object, rows: int, size: int) -> Tensorlike:

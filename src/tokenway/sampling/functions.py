@@ -2,16 +2,32 @@
 
 from __future__ import annotations
 
+import math
 import typing
 from typing import overload
 
+import numpy as np
+
 from tokenway.core.errors import strict_options
-from tokenway.sampling.arrays import Integers, SameKind, Seed, Tensorlike, TokenRows, checked_bitmask, checked_logits
+from tokenway.sampling.arrays import (
+    FLOAT32,
+    MAX_VOCABULARY,
+    Integers,
+    SameKind,
+    Seed,
+    Tensorlike,
+    TokenRows,
+    checked_bitmask,
+    checked_logits,
+    encoding,
+    is_tensor,
+    namespace,
+)
 from tokenway.sampling.backends.choice import BackendName, backend_for, check_shard
 from tokenway.sampling.backends.sharded.shard import VocabShard
 from tokenway.sampling.gradients import processed_with_gradient, wants_gradient
 from tokenway.sampling.logprobs import LogprobsMode, Sampled, with_logprobs
-from tokenway.sampling.params import RowParams
+from tokenway.sampling.params import RowParams, SamplingParams
 from tokenway.sampling.rows import Rows, check_id
 
 
@@ -81,6 +97,10 @@ def sample(
         logprobs_mode: `raw` for the model's own distribution, `processed` for the one that was drawn from.
         shard: a `VocabShard`, if `logits` are this rank's columns only. Every rank calls, with the same arguments.
     """
+    is_argmax = type(params) is SamplingParams and params.packed.is_argmax
+    is_bare = is_argmax and step is prompt_ids is output_ids is backend is bitmask is logprobs is shard is None
+    if is_bare and (seed is None or type(seed) is int) and (best := _best_of_one_row(logits)) is not None:
+        return best
     if shard is not None:
         check_shard(shard, backend, logprobs)
     given, logits = logits, checked_logits(logits)
@@ -117,6 +137,22 @@ def process_logits(
     if wants_gradient(logits):
         processed = processed_with_gradient(processed, logits, rows)
     return typing.cast(SameKind, processed)
+
+
+def _best_of_one_row(logits: Tensorlike) -> Tensorlike | None:
+    """None unless they are one valid row of float32 on the CPU. Setting up a kernel takes longer than reading that."""
+    if type(logits) is np.ndarray:
+        array = logits
+    elif is_tensor(logits) and logits.is_cpu and not logits.requires_grad and encoding(logits) == FLOAT32:
+        array = logits.numpy()
+    else:
+        return None
+    if array.ndim != 2 or len(array) != 1 or array.dtype != np.float32 or not 0 < array.size <= MAX_VOCABULARY:
+        return None
+    best = array.argmax(1)  # A NaN counts as the largest.
+    if not math.isfinite(array.item(best.item())):
+        return None
+    return best if array is logits else namespace(logits).from_numpy(best)
 
 
 def _checked_against(size: int, rows: Rows, bitmask: Tensorlike | None) -> Tensorlike | None:

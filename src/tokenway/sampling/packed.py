@@ -25,7 +25,7 @@ CONTROLS = np.dtype(
     align=True,
 )
 
-_LOWEST_TEMPERATURE = 1e-30  # Its inverse must be a float32.
+LOWEST_TEMPERATURE = 1e-30  # Its inverse must be a float32.
 MAX_DRY_PENALTY = 1e30
 
 
@@ -40,11 +40,12 @@ class PackedParams:
         finds_repeats: whether the order of the history matters, and not only how often each id is in it.
         reads_history: whether the ids before this step matter, and not only their number.
         has_cuts: whether tokens are removed for their rank.
+        is_argmax: whether the token is just that of the largest logit, and the params name no id.
     """
 
     def __init__(self, params: SimpleNamespace) -> None:
         is_greedy = params.temperature == 0
-        self.temperature = temperature = 1.0 if is_greedy else max(params.temperature, _LOWEST_TEMPERATURE)
+        self.temperature = temperature = 1.0 if is_greedy else max(params.temperature, LOWEST_TEMPERATURE)
         values: dict[str, float] = {name: getattr(params, name) for name in (*_FLOATS, *_COUNTS)}
         values |= {
             "temperature": temperature,
@@ -78,6 +79,7 @@ class PackedParams:
         rare_cuts = (params.top_n_sigma, 1 - params.typical_p, params.epsilon_cutoff, params.eta_cutoff)
         self.has_rare_cuts = not is_greedy and any((*rare_cuts, params.xtc_probability))
         self.has_cuts = bool(self.has_rare_cuts or values["top_k"] or params.top_p < 1 or params.min_p)
+        self.is_argmax = is_greedy and not (self.reads_history or self.has_edits) and self.largest_id < 0
         values |= {"penalizes": self.penalizes, "has_edits": self.has_edits, "has_rare_cuts": self.has_rare_cuts}
 
         self.record = np.array(tuple(values.get(name, 0) for name in CONTROLS.names or ()), CONTROLS)

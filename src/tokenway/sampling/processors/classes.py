@@ -20,7 +20,8 @@ import numpy as np
 from tokenway.core.errors import DataError, check_options, strict_options
 from tokenway.sampling.arrays import Integers, SameKind, Seed, Tensorlike, TokenRows, float32_logits, namespace
 from tokenway.sampling.backends.choice import BackendName
-from tokenway.sampling.processors.fused import FusedCall
+from tokenway.sampling.packed import LOWEST_TEMPERATURE
+from tokenway.sampling.processors.fused import FusedCall, penalized
 from tokenway.sampling.processors.options import Flags, Numbers, ProcessorOptions, StopIds
 
 P = ParamSpec("P")
@@ -61,7 +62,12 @@ class Processor:
 
     @_shown_without_options
     def __call__(self, input_ids: TokenRows | None, scores: SameKind, **options: Unpack[ProcessorOptions]) -> SameKind:
-        return ProcessorList([self])(input_ids, scores, **options)
+        result = None if options else self.at_once(input_ids, scores)
+        return ProcessorList([self])(input_ids, scores, **options) if result is None else result
+
+    def at_once(self, input_ids: TokenRows | None, scores: SameKind) -> SameKind | None:
+        """The result, where it takes less time than settling a fused call would."""
+        return None
 
     @functools.cached_property
     def defaults(self) -> dict[str, object]:
@@ -139,6 +145,13 @@ class RepetitionPenalty(_ReadsHistory):
 
     repetition_penalty: Numbers | None = None
 
+    def at_once(self, input_ids: TokenRows | None, scores: SameKind) -> SameKind | None:
+        has_padding = self.attention_mask is not None or self.pad_id is not None
+        if type(self.repetition_penalty) is not float or input_ids is None or has_padding:
+            return None
+        checked = float32_logits(scores)
+        return typing.cast(SameKind, penalized(checked, [self.repetition_penalty] * len(checked), input_ids))
+
 
 @_with_options
 class FrequencyPenalty(_ReadsOutput):
@@ -170,6 +183,11 @@ class Temperature(Processor):
     place = 4
 
     temperature: Numbers | None = None
+
+    def at_once(self, input_ids: TokenRows | None, scores: SameKind) -> SameKind | None:
+        if type(self.temperature) is not float or self.temperature < LOWEST_TEMPERATURE:
+            return None
+        return typing.cast(SameKind, float32_logits(scores) / self.temperature)
 
 
 @_with_options
@@ -261,6 +279,9 @@ class ProcessorList(list[Callable[..., "Tensorlike"]]):
     @_shown_without_options
     def __call__(self, input_ids: TokenRows | None, scores: SameKind, **options: Unpack[ProcessorOptions]) -> SameKind:
         members = list(self._flattened())
+        only = members[0] if len(members) == 1 and not options else None
+        if isinstance(only, Processor) and (alone := only.at_once(input_ids, scores)) is not None:
+            return alone
         if options:
             check_options(options, {k: None for one in members if isinstance(one, Processor) for k in one.defaults})
         result: Tensorlike = scores

@@ -142,13 +142,13 @@ def _scale(scores: Tensorlike, params: list[SamplingParams], history: TokenRows 
     temperatures = [row.packed.temperature for row in params]
     scores = cast(scores, "float32")
     if history is not None:
-        scores = _penalized(scores, [row.repetition_penalty for row in params], history)
+        scores = penalized(scores, [row.repetition_penalty for row in params], history)
         if set(temperatures) == {1}:
             return scores
     return scores / _column(scores, temperatures)
 
 
-def _penalized(scores: Tensorlike, penalties: list[float], history: TokenRows) -> Tensorlike:
+def penalized(scores: Tensorlike, penalties: list[float], history: TokenRows) -> Tensorlike:
     checked_lengths(history, "input_ids", len(scores))
     ids = checked_ids(history, "input_ids")
     check_id(int(ids.values.max(initial=-1)), scores.shape[1])
@@ -159,9 +159,10 @@ def _penalized(scores: Tensorlike, penalties: list[float], history: TokenRows) -
     else:  # A shorter row repeats its last id. An empty one borrows an id, and leaves its score as it is.
         columns = ids.values[ids.offsets[:-1, None] + np.minimum(np.arange(width), lengths[:, None] - 1)]
         penalties = np.where(lengths > 0, penalties, 1).tolist()
-    if isinstance(scores, np.ndarray):
-        at, result = (np.arange(len(scores))[:, None], columns), scores.copy()
-        result[at] = penalize_repeated(scores[at], _column(scores, penalties))
+    if isinstance(scores, np.ndarray) or (scores.is_cpu and not scores.requires_grad):  # NumPy's calls cost less.
+        result = scores.copy() if isinstance(scores, np.ndarray) else scores.clone()
+        array, at = np.asarray(result), (np.arange(len(scores))[:, None], columns)
+        array[at] = penalize_repeated(array[at], _column(array, penalties))
         return result
     xp, index = namespace(scores), like(scores, columns)
     return xp.scatter(scores, 1, index, penalize_repeated(xp.gather(scores, 1, index), _column(scores, penalties)))
