@@ -20,6 +20,7 @@ test: .venv/installed docs
 	$(BIN)/lint-imports
 	$(BIN)/python -m compileall -q src  # For the tests' many processes, even where Python is told to write no bytecode.
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+	$(BIN)/python -m scripts.kernel_signatures --check
 
 bench: .venv/installed build/peers/installed
 	PYTHONPATH=$(CURDIR)/build/peers $(BIN)/python -m benchmarks $(ONLY)

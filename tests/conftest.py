@@ -18,6 +18,11 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # trl's trainers would report each
 load_tokenizer = functools.cache(tw.Tokenizer.load)
 
 
+def pytest_make_parametrize_id(val, argname):
+    """Archives hold the time of day, and parallel workers must agree on each test's name."""
+    return argname if isinstance(val, bytes) else None
+
+
 @pytest.fixture(scope="session")
 def shared():
     """The folder with `data/` and `golden/`: real files, which are not part of the project."""
