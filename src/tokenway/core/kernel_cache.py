@@ -7,6 +7,7 @@ an index in which ranks that compile at once can swap their entries. So it can't
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import os
 import sys
 import zlib
@@ -14,7 +15,6 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numba
-import xxhash
 
 from tokenway.core.numba_internals import processor_of, read_compiled, serialized
 
@@ -79,7 +79,7 @@ class KernelCache:
 
     def _file_name(self, signature: tuple[object, ...], processor: str) -> str:
         versions = (numba.__version__, sys.implementation.cache_tag, sys.platform, os.uname().machine)
-        digest = xxhash.xxh3_64_hexdigest(f"{self._title(signature)} {versions}".encode())
+        digest = hashlib.blake2b(f"{self._title(signature)} {versions}".encode(), digest_size=8).hexdigest()
         return f"{self._name.removeprefix('tokenway.')}-{self._source_digest:08x}-{digest}.{processor}"
 
 

@@ -135,6 +135,9 @@ def test_an_error_comes_at_its_own_batch_and_the_loader_can_go_on(s3, small):
     with pytest.raises(tw.DataError, match="denied"):
         got.extend((batch["input_ids"].tobytes(), batch.num_items) for batch in loader)
     assert 25 <= len(got) <= 30
+    for thread in threading.enumerate():  # A read that was denied may still be under way, and a new one would join it.
+        if thread.name.startswith("tokenway-read-ahead"):
+            thread.join(10)
     s3.heal()
     assert got + batches_of(loader) == batches_of(tw.Loader(local, 10, shuffle=False))
 

@@ -86,3 +86,11 @@ def test_what_could_find_nothing_is_refused(gpt2, smollm, tmp_path):
             tw.decontaminate(one, against, n=50)
     with pytest.raises(tw.DataError, match=r"^against"):
         tw.decontaminate(one, [QUESTION])
+
+
+@pytest.mark.parametrize("dtype", ["uint16", "int32"])
+def test_ids_are_compared_whatever_their_width(dtype, tmp_path):
+    schema, rows = schema_for("text"), counting([20, 20, 20])
+    schema.fields["input_ids"] = schema.fields["input_ids"]._replace(dtype=dtype)
+    store = write_store(tmp_path / "store", rows, schema)
+    assert tw.decontaminate(store, rows[1:2]).indices.tolist() == [0, 2]

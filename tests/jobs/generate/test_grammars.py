@@ -117,7 +117,7 @@ def test_what_could_break_a_grammar_is_refused(model, gpt2):
     for options, message in [
         ({"stop": "}"}, "a stop string could end"),
         ({"params": GREEDY.replace(stop_token_ids=[10**6])}, "token id 1000000"),
-        ({"num_beams": 2}, "follows no grammar"),
+        ({"num_beams": 2}, "beam search has no logprobs or grammars"),
     ]:
         with pytest.raises(tw.DataError, match=message):
             tw.generate(model, gpt2, "a", json_schema=SCHEMA, **options)

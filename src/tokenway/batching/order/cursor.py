@@ -151,18 +151,19 @@ class Cursor(abc.ABC):
         accumulated = check_int("the state's accumulated", saved.accumulated, 0, position)
         self._resume_at(last_remix, saved.epoch, position, accumulated if self._accumulation > 1 else 0)
 
-    def trace(self, step: int, *, since: Mapping[str, object] | None = None) -> list[TracedRow]:
+    def trace(
+        self, step: int, *, since: Mapping[str, object] | None = None, accumulation: int | None = None
+    ) -> list[TracedRow]:
         """The rows of all ranks in an optimizer step, each with its source, file and line. No batch is made.
 
         Args:
             step: counts from 0, through the epochs of a run that has had these settings from its start.
             since: count from this state instead, for a run that was resumed from it with other sizes or another mix.
+            accumulation: the batches in an optimizer step, if your loop accumulates and this was not told so.
         """
-        return self._trace(step, since, self._accumulation)
-
-    def _trace(self, step: int, since: Mapping[str, object] | None, accumulation: int) -> list[TracedRow]:
         from tokenway.batching.order.trace import trace_step  # Loading a list needs no store.
 
+        accumulation = self._accumulation if accumulation is None else check_int("accumulation", accumulation, 1)
         cursor, epoch, position = self, 0, 0
         if since is not None:
             cursor, remix = copy.copy(self), self._arrangement.remix

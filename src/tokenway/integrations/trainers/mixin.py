@@ -93,7 +93,8 @@ class TrainerMixin(TrainerHooks, TrlHooks):
             raise DataError("only a store or a view can be traced", "Give one as train_dataset.")
         loader = self._make_loader(self.train_dataset, "train") if self._loader is None else self._loader
         done, state = self._at_start
-        return loader._trace(check_int("step", step, done + 1) - done - 1, state, self.args.gradient_accumulation_steps)
+        steps_since = check_int("step", step, done + 1) - done - 1
+        return loader.trace(steps_since, since=state, accumulation=self.args.gradient_accumulation_steps)
 
     def get_train_dataloader(self) -> object:
         """A new loader, at the start of the first epoch."""
