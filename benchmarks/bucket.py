@@ -26,7 +26,7 @@ BLOCK = 4096  # Windows shuffled together: 34 MB, or two of the peers' files.
 PEER_FILE_BYTES = 16 << 20
 CACHE_BYTES = 25 << 30  # The least that LitData advises.
 SECONDS = 4  # A slower epoch is cut short.
-WORKERS = {"tokenway": [0], "litdata": [0, 2], "streaming": [0, 2]}
+WORKERS = {"tokenway": [0], "litdata": [0], "streaming": [0]}  # On two cores, workers gain neither peer much.
 NAMES = {"tokenway": "Tokenway", "litdata": "LitData", "streaming": "Streaming"}
 
 os.environ["LITDATA_DISABLE_VERSION_CHECK"] = "1"
@@ -86,14 +86,14 @@ def streaming_loader(url, cache, workers):
     return streaming.StreamingDataLoader(rows, batch_size=BATCH, num_workers=workers), lambda b: b["ids"].long()
 
 
-def trial(library, workers, scratch, state):
+def trial(library, workers, scratch, state, is_loaded):
     """The seconds to the first batch from `state`; or with none, an epoch's tokens, its seconds and a state."""
     import torch  # noqa: F401
     import transformers.feature_extraction_utils
     import transformers.tokenization_utils_base  # noqa: F401
 
     make, url = globals()[f"{library}_loader"], f"s3://{seaweed.BUCKET}/{library}"
-    if state is None:  # Loading the code is no part of the rate.
+    if is_loaded:
         list(make(f"{url}-small", f"{scratch}/small", workers)[0])
     start = time.perf_counter()
     loader, ids_of = make(f"{url}-large", f"{scratch}/large", workers)
@@ -112,11 +112,17 @@ def trial(library, workers, scratch, state):
     return tokens, seconds, state
 
 
-def run(library, workers, folder, state=None):
+def run(library, workers, folder, state=None, is_loaded=True):
     scratch = folder / "scratch"  # LitData's state holds its cache's path.
     shutil.rmtree(scratch, ignore_errors=True)
     scratch.mkdir()
-    command = [sys.executable, "-Wignore", "-m", __name__, json.dumps([library, workers, str(scratch), state])]
+    command = [
+        sys.executable,
+        "-Wignore",
+        "-m",
+        __name__,
+        json.dumps([library, workers, str(scratch), state, is_loaded]),
+    ]
     subprocess.run(command, check=True, cwd=inputs.ROOT, timeout=120, stdout=subprocess.DEVNULL)
     return json.loads((scratch / "result").read_text())
 
@@ -127,19 +133,18 @@ def speeds(bucket, folder, shards, rounds):
     for data in folder.glob("*-*"):
         bucket.upload(data)
     title = f"From a bucket {1e3 * seaweed.DELAY:.0f} ms away: {2 * total / 1e6:.0f} MB, windows of {WINDOW:,}"
-    columns = "Million tokens a second", "First batch after a resume, seconds", "MB downloaded by the exit"
+    columns = "Million tokens a second", "First batch after a resume, s", "The same, with the imports"
     row = table(title, "Loader", "Workers", *columns)
     for library, counts in WORKERS.items():
         for workers in counts:
-            rates, waits, sizes = [], [], []
-            for _ in range(rounds if library != "streaming" else 1):  # It is far behind, and slow to try.
+            rates, waits, with_imports = [], [], []
+            for _ in range(rounds):
                 tokens, seconds, state = run(library, workers, folder)
                 assert seconds > SECONDS or 0.99 < tokens / total <= 1, (library, tokens, total)
-                before = bucket.sent.value
                 rates.append(tokens / seconds / 1e6)
                 waits.append(run(library, workers, folder, state))
-                sizes.append((bucket.sent.value - before) / 1e6)
-            row(NAMES[library], workers, *np.median([rates, waits, sizes], axis=1).tolist())
+                with_imports.append(run(library, workers, folder, state, is_loaded=False))
+            row(NAMES[library], workers, *np.median([rates, waits, with_imports], axis=1).tolist())
 
 
 def downloads(bucket, folder, shards):

@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 
 # Rows are located this far ahead, so that a batch costs little but its gather.
 _ROWS_AHEAD = 1024
-_TOKENS_AHEAD = 1 << 21
+_TOKENS_AHEAD, _REMOTE_TOKENS_AHEAD = 1 << 21, 1 << 23
 
 
 class _Located(NamedTuple):
@@ -175,7 +175,7 @@ class Loader(Cursor, Generic[ArrayT]):
 
     def _describe(self, view: View | None) -> Rows:
         assert view is not None
-        collator = self._collator
+        collator, tokens_ahead = self._collator, _REMOTE_TOKENS_AHEAD if is_remote(view) else _TOKENS_AHEAD
         return Rows(
             len(view),
             view.shuffled,
@@ -184,7 +184,7 @@ class Loader(Cursor, Generic[ArrayT]):
             is_padded=collator.layout.pads_rows,
             has_filler=True,
             stripe_turns=view.stripe_turns,
-            ahead=max(min(_ROWS_AHEAD, _TOKENS_AHEAD // (view.length or 1)), 1),
+            ahead=max(min(_ROWS_AHEAD, tokens_ahead // (view.length or 1)), 1),
         )
 
     @property

@@ -19,8 +19,8 @@ from tokenway.views.view import View
 
 T = TypeVar("T")
 
-_PARTS_AHEAD = 8  # Each is read by a thread of its own.
-_PART_BYTES = 4 << 20
+_PARTS_AHEAD = 4  # Each is read by a thread of its own.
+_PART_BYTES = 16 << 20  # A part visits every chunk that is in use, so larger ones cost less for each byte.
 _NODE_RANKS = 8  # At most so many are taken to share a cache.
 _CACHE_FOR_AHEAD = 8  # What is read ahead takes at most an eighth of the cache.
 _USABLE = 0.9  # Of a cache. The rest is for indexes.

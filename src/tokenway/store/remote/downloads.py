@@ -21,6 +21,7 @@ from tokenway.store.remote.cache import Cache, key_of
 
 _REQUESTS_AT_ONCE = 32
 _CHUNK_BYTES = 1 << 19  # The least that shuffle_block keeps in use at one place, with 16-bit ids.
+_ROOMY_CACHE_BYTES = 8 << 30  # This has room for chunks of twice that at every place, and they take fewer requests.
 _REQUEST_BYTES = 8 << 20  # Neighbouring chunks come in one request, up to this.
 _AWAITED_BYTES = 256 << 20  # The most that one read holds in memory beside its result.
 _AHEAD_BYTES = 4 << 20  # More would be wasted where an order jumps to another place.
@@ -111,6 +112,8 @@ class Downloads:
     def __init__(self, cache: Cache, store: str) -> None:
         self.cache, self._store = cache, store
         self.chunk_bytes = _power_of_two(min(cache.size // 64, _CHUNK_BYTES))
+        if cache.size >= _ROOMY_CACHE_BYTES:
+            self.chunk_bytes *= 2
         self._seen: set[int] = set()
         self._asked_bytes = self._repeated_bytes = 0
 
