@@ -1,8 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+# One path from files to batches and from logits to tokens, with no real model, trainer, server or GPU interpreter.
+QUICK := tests/rows tests/store/foreign tests/views tests/batching/collate tests/jobs/convert tests/jobs/inspect \
+	tests/text/chat/test_chat.py tests/sources/shapes/test_public.py tests/sampling/test_meanings.py \
+	tests/sampling/processors tests/sampling/token_logprobs
 
-.PHONY: demo docs test bench gpu
+.PHONY: demo docs quick test bench gpu
 
 demo: .venv/installed
 	$(BIN)/tokenway prepare examples/chats.jsonl --out build/demo --tokenizer $(MODEL) --overwrite
@@ -13,13 +18,18 @@ demo: .venv/installed
 docs: .venv/installed
 	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
 
+quick: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(PYTEST) --exitfirst $(QUICK)
+
 test: .venv/installed docs
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/python -m compileall -q src  # For the tests' many processes, even where Python is told to write no bytecode.
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+	$(PYTEST)
 	$(BIN)/python -m scripts.kernel_signatures --check
 
 bench: .venv/installed build/peers/installed
