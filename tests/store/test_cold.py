@@ -2,11 +2,15 @@
 
 import itertools
 import os
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 import tokenway as tw
 from benchmarks.cold import bytes_read, forget, write_documents
+from tests.made_up import counting
+from tests.stores import schema_of, write_store
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "posix_fadvise"), reason="the page cache can't be dropped")
 
@@ -50,3 +54,12 @@ def test_shuffled_batches_read_at_most_six_times_what_they_deliver(cold, ranks):
     batches = itertools.islice(tw.Loader(tw.Store.open(cold), 8, **ranks), 256)
     delivered = 2 * sum(int(batch.lengths.sum()) for batch in batches)
     assert delivered < bytes_read() - before <= 6 * delivered
+
+
+def test_a_warm_index_is_not_announced_for_other_ranks_rows(tmp_path, monkeypatch):
+    store, calls = write_store(tmp_path / "store", counting([3] * 4000), schema_of("text"), 4000), []
+    monkeypatch.setattr("resource.getrusage", lambda _: SimpleNamespace(ru_inblock=0, ru_majflt=0))
+    monkeypatch.setattr("tokenway.store.columns.readers.announce", lambda *arguments: calls.append(arguments))
+    for _ in range(5):
+        assert store.readers["input_ids"].locate(np.arange(1000)).lengths.sum() == 3000
+    assert len(calls) == 2  # The lengths and the starts, once.

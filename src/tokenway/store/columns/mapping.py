@@ -92,9 +92,12 @@ class DiskWatch:
 
     def announced(self, spans: Spans) -> Spans:
         announce(spans.addresses, spans.lengths * spans.dtype.itemsize)
-        self._quiet_rows += len(spans.lengths)
-        self._look()
+        self.note_announced(len(spans.lengths))
         return spans
+
+    def note_announced(self, rows: int) -> None:
+        self._quiet_rows += rows
+        self._look()
 
     def _look(self) -> None:
         usage = resource.getrusage(resource.RUSAGE_SELF)

@@ -46,7 +46,8 @@ class Sharded:
         self._is_stored_as_read = True
         self._table = np.zeros((len(rows) + 1, 6), np.int64)  # A line for each shard, and a last one for the end.
         self._table[:, FIRST_ROW] = self.first_rows
-        self._disk = DiskWatch()
+        # Apart, since a rank looks up the lengths of far more rows than it reads.
+        self._disk, self._index_disk = DiskWatch(), DiskWatch()
 
     @classmethod
     def of(cls, columns: Sequence[Column]) -> Sharded:
@@ -110,17 +111,22 @@ class Sharded:
 
         spans = Spans(np.empty(len(indices), np.int64), np.empty(len(indices), np.int64), self.dtype, self)
         is_cold = self._disk.is_cold(len(indices))
-        if is_cold or locate_rows(self._table, indices, spans.addresses, spans.lengths) >= 0:
+        if (
+            self._index_disk.is_cold(len(indices))
+            or locate_rows(self._table, indices, spans.addresses, spans.lengths) >= 0
+        ):
             shards, rows = self.find_all(indices)
             for shard in set(shards[self._table[shards, LENGTHS] == 0].tolist()):
                 self._enter(shard)
+                is_cold = True
             announce(self._table[shards, LENGTHS] + 4 * rows, 4)
             announce(self._table[shards, STARTS] + 8 * rows, 8)
             if (bad := locate_rows(self._table, indices, spans.addresses, spans.lengths)) >= 0:
                 raise damaged(self.column(shards[bad]).index_file, f"row {rows[bad]} lies outside the data")
-            if self._is_stored_as_read:
-                return DeferredSpans(spans, self._disk.announced)
-        return spans if self._is_stored_as_read else self._decoded(spans, indices, is_cold)
+            self._index_disk.note_announced(len(indices))
+        if not self._is_stored_as_read:
+            return self._decoded(spans, indices, is_cold)
+        return DeferredSpans(spans, self._disk.announced) if is_cold else spans
 
     def _enter(self, shard: int) -> None:
         column, line = self.column(shard), self._table[shard]
