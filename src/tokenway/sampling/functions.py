@@ -98,8 +98,9 @@ def sample(
         shard: a `VocabShard`, if `logits` are this rank's columns only. Every rank calls, with the same arguments.
     """
     is_argmax = type(params) is SamplingParams and params.packed.is_argmax
-    is_bare = is_argmax and step is prompt_ids is output_ids is backend is bitmask is logprobs is shard is None
-    if is_bare and (seed is None or type(seed) is int) and (best := _best_of_one_row(logits)) is not None:
+    has_no_history = step is None and prompt_ids is None and output_ids is None and (seed is None or type(seed) is int)
+    has_no_option = backend is None and bitmask is None and logprobs is None and shard is None
+    if is_argmax and has_no_history and has_no_option and (best := _best_of_one_row(logits)) is not None:
         return best
     if shard is not None:
         check_shard(shard, backend, logprobs)
