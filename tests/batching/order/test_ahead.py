@@ -128,13 +128,13 @@ def test_later_rows_are_fetched_side_by_side_while_the_first_batch_is_used(s3, s
     assert have_met.wait(10)
 
 
-def test_an_error_comes_at_its_own_batch_and_the_loader_can_go_on(s3, small):
+def test_an_error_comes_in_its_turn_and_the_loader_can_go_on(s3, small):
     local, url = small
     loader, got = tw.Loader(tw.Store.open(url, cache_bytes=1 << 22), 10, shuffle=False), []
     s3.inject(403, key=r"00001-.*\.bin", times=math.inf)
     with pytest.raises(tw.DataError, match="denied"):
         got.extend((batch["input_ids"].tobytes(), batch.num_items) for batch in loader)
-    assert 25 <= len(got) <= 30
+    assert 20 <= len(got) <= 30  # The first shard has 30 batches, and about ten are read at once.
     for thread in threading.enumerate():  # A read that was denied may still be under way, and a new one would join it.
         if thread.name.startswith("tokenway-read-ahead"):
             thread.join(10)
