@@ -4,8 +4,8 @@ import json
 import re
 from pathlib import Path
 
+from click.testing import CliRunner
 from mkdocs.structure.files import File, Files
-from typer.testing import CliRunner
 
 from tokenway.cli.main import app
 

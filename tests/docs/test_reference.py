@@ -4,7 +4,6 @@ import inspect
 import re
 
 import pytest
-import typer.main
 
 import tokenway as tw
 from tests.conftest import ROOT
@@ -55,4 +54,4 @@ def test_the_reference_lists_every_public_name_and_command():
     names = re.findall(r"^\| `tw\.(\w+)` \|", (ROOT / "docs/api.md").read_text(), re.MULTILINE)
     assert sorted(names) == sorted([*tw.__all__, "processors"])
     commands = re.findall(r"^\| `tokenway (\w+)` \|", (ROOT / "docs/commands.md").read_text(), re.MULTILINE)
-    assert sorted(commands) == sorted(typer.main.get_command(app).commands)
+    assert sorted(commands) == sorted(app.commands)

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from typer.testing import CliRunner
+from click.testing import CliRunner
 
 import tokenway as tw
 from tests import pretend_device

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Option
-
+from tokenway.cli.declaring import Argument, Option
 from tokenway.cli.options import Progress, StorageOptions, parse_storage
 from tokenway.jobs.terminal import visible
 

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Annotated, cast
 
-from typer import Argument, Option
-
 import tokenway
+from tokenway.cli.declaring import Argument, Option
 from tokenway.cli.options import (
     OpenOptions,
     Overwrite,

@@ -9,9 +9,8 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Option
-
 import tokenway
+from tokenway.cli.declaring import Argument, Option
 from tokenway.cli.options import (
     ChatTemplate,
     Revision,

@@ -5,14 +5,14 @@ from __future__ import annotations
 import gc
 import io
 import sys
-from typing import Annotated
 
-import typer
+import click
 
 import tokenway
 from tokenway.cli.build import build
 from tokenway.cli.compile import compile
 from tokenway.cli.convert import convert
+from tokenway.cli.declaring import command_of
 from tokenway.cli.export import export
 from tokenway.cli.generate import generate
 from tokenway.cli.perplexity import perplexity
@@ -24,22 +24,20 @@ from tokenway.cli.verify import verify
 from tokenway.core.errors import DataError
 from tokenway.jobs.terminal import visible
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (prepare, build, show, stats, verify, convert, export, score, generate, perplexity, compile):
-    app.command()(command)
+
+class _InOrderOfUse(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)
 
 
-def _print_version(is_asked: bool) -> None:
-    if is_asked:
-        print(tokenway.__version__)
-        raise typer.Exit
-
-
-@app.callback()
-def _root(
-    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
-) -> None:
+@click.group(cls=_InOrderOfUse)
+@click.version_option(tokenway.__version__, message="%(version)s", help="Print the version.")
+def app() -> None:
     """Everything on either side of a language model's forward pass."""
+
+
+for function in (prepare, build, show, stats, verify, convert, export, score, generate, perplexity, compile):
+    app.add_command(command_of(function))
 
 
 def main() -> None:

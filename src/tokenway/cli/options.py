@@ -5,9 +5,8 @@ from __future__ import annotations
 import json
 from typing import TYPE_CHECKING, Annotated, Any
 
-import typer
-
 import tokenway
+from tokenway.cli.declaring import Argument, Option
 from tokenway.core.errors import DataError
 
 if TYPE_CHECKING:
@@ -15,27 +14,25 @@ if TYPE_CHECKING:
 
 StorePath = Annotated[
     str,
-    typer.Argument(
-        metavar="STORE", help="A store's path or URL, or Megatron, fairseq, MindSpeed, llm.c or nanoGPT data."
-    ),
+    Argument(metavar="STORE", help="A store's path or URL, or Megatron, fairseq, MindSpeed, llm.c or nanoGPT data."),
 ]
-Split = Annotated[str | None, typer.Option(metavar="NAME", help="Which of a folder's sets, such as valid.")]
+Split = Annotated[str | None, Option(metavar="NAME", help="Which of a folder's sets, such as valid.")]
 OpenOptions = Annotated[
-    str | None, typer.Option(metavar="JSON", help="""More options of Store.open, such as '{"separator": 50256}'.""")
+    str | None, Option(metavar="JSON", help="""More options of Store.open, such as '{"separator": 50256}'.""")
 ]
 StorageOptions = Annotated[
-    str | None, typer.Option(metavar="JSON", help="""For the library that reaches URLs, such as '{"anon": true}'.""")
+    str | None, Option(metavar="JSON", help="""For the library that reaches URLs, such as '{"anon": true}'.""")
 ]
-ShownTokenizer = Annotated[str | None, typer.Option(metavar="NAME", help="Spell the ids with this tokenizer.")]
-Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit of the model on the hub.")]
-Subfolder = Annotated[str | None, typer.Option(help="The folder inside the model's that holds its files.")]
-Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the output, once the new one is complete.")]
-Progress = Annotated[bool, typer.Option(help="Show a bar on a terminal.")]
+ShownTokenizer = Annotated[str | None, Option(metavar="NAME", help="Spell the ids with this tokenizer.")]
+Revision = Annotated[str | None, Option(help="A branch, tag or commit of the model on the hub.")]
+Subfolder = Annotated[str | None, Option(help="The folder inside the model's that holds its files.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace the output, once the new one is complete.")]
+Progress = Annotated[bool, Option(help="Show a bar on a terminal.")]
 ChatTemplate = Annotated[
-    str | None, typer.Option(metavar="TEMPLATE", help="A Jinja file; chatml, alpaca or plain; or templates.json:NAME.")
+    str | None, Option(metavar="TEMPLATE", help="A Jinja file; chatml, alpaca or plain; or templates.json:NAME.")
 ]
 TemplateOptions = Annotated[
-    str | None, typer.Option(metavar="JSON", help="""The template's variables, such as '{"enable_thinking": false}'.""")
+    str | None, Option(metavar="JSON", help="""The template's variables, such as '{"enable_thinking": false}'.""")
 ]
 
 

@@ -5,9 +5,8 @@ from __future__ import annotations
 import json
 from typing import Annotated
 
-from typer import Argument, Option
-
 import tokenway
+from tokenway.cli.declaring import Argument, Option
 from tokenway.cli.options import OpenOptions, Progress, Split, StorePath, open_store
 
 

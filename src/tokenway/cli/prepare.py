@@ -6,9 +6,8 @@ import os
 import time
 from typing import Annotated
 
-from typer import Argument, Option
-
 import tokenway
+from tokenway.cli.declaring import Argument, Option
 from tokenway.cli.options import (
     ChatTemplate,
     Progress,

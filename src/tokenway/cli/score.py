@@ -5,9 +5,8 @@ from __future__ import annotations
 import json
 from typing import TYPE_CHECKING, Annotated, cast
 
-from typer import Argument, Option
-
 import tokenway
+from tokenway.cli.declaring import Argument, Option
 from tokenway.cli.options import StorageOptions, parse_storage
 from tokenway.jobs.terminal import visible
 

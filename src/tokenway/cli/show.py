@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Annotated
 
-import typer
-from typer import Argument, Option
+import click
 
+from tokenway.cli.declaring import Argument, Option
 from tokenway.cli.options import (
     OpenOptions,
     Revision,
@@ -47,21 +47,21 @@ def show(
     spell = speller_of(opened, load_tokenizer(tokenizer, revision, subfolder))
     for index in rows or range(min(len(opened), 3)):
         view = shown_row(opened, index, spell)
-        typer.secho(visible(view.title), bold=True)
+        click.secho(visible(view.title), bold=True)
         for sequence in view.sequences:
             if sequence.name:
-                typer.secho(f"{sequence.name}:", bold=True)
+                click.secho(f"{sequence.name}:", bold=True)
             if tokens:
                 for position, token in enumerate(sequence.tokens):
                     numbers = f"{position:>6} {token.id:>7} {token.label or '-':>7}"
-                    typer.echo(visible(f"{numbers}  {token.text!r}{sequence.values_at(position)}"))
+                    click.echo(visible(f"{numbers}  {token.text!r}{sequence.values_at(position)}"))
             else:
-                typer.echo("".join(_marked(*run) for run in sequence.runs()))
+                click.echo("".join(_marked(*run) for run in sequence.runs()))
         for name, text in view.facts:
-            typer.echo(visible(f"{name}: {text}"))
-        typer.echo()
+            click.echo(visible(f"{name}: {text}"))
+        click.echo()
 
 
 def _marked(text: str, is_trained: bool) -> str:
     text = visible(text).translate(_ESCAPED_MARKS)
-    return typer.style(f"{_OPEN}{text}{_CLOSE}", fg="green") if is_trained else text
+    return click.style(f"{_OPEN}{text}{_CLOSE}", fg="green") if is_trained else text

@@ -6,10 +6,10 @@ import json
 import math
 from typing import TYPE_CHECKING, Annotated
 
-import typer
-from typer import Option
+import click
 
 import tokenway
+from tokenway.cli.declaring import Option
 from tokenway.cli.options import (
     OpenOptions,
     Revision,
@@ -61,7 +61,7 @@ def _print(report: Stats) -> None:
     for name, value in headline(report):
         print(visible(f"{name:<18}{value}"))
     for title, counts in bars(report).items():
-        typer.secho(f"\n{title}", bold=True)
+        click.secho(f"\n{title}", bold=True)
         width, most = max(map(len, counts)), max(*counts.values(), 1)
         for name, count in counts.items():
             bar = "█" * math.ceil(count * _BAR_WIDTH / most)

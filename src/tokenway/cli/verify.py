@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from typing import Annotated
 
-from typer import Option
-
 import tokenway
+from tokenway.cli.declaring import Option
 from tokenway.cli.options import (
     OpenOptions,
     Revision,
