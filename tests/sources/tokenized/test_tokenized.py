@@ -13,8 +13,8 @@ import pytest
 import torch
 
 import tokenway as tw
+from tests.cli.test_command import run
 from tests.conftest import GPT2, ROOT
-from tests.test_command import run
 from tests.text.stand_ins import tokenizer
 from tokenway.sources import records as raw
 
