@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 from torch.autograd.function import FunctionCtx, once_differentiable
 
+from tokenway.rows.fields import IGNORE
 from tokenway.sampling.token_logprobs.dispatch import differentiate, summarize
 from tokenway.sampling.token_logprobs.hidden import logits_at_once, summarize_hidden
-from tokenway.sampling.token_logprobs.reference import ENTROPY, IGNORED, slices
+from tokenway.sampling.token_logprobs.reference import ENTROPY, slices
 
 
 class _Saved(FunctionCtx):
@@ -31,7 +32,7 @@ class FromLogits(torch.autograd.Function):
     @once_differentiable
     def backward(context: _Saved, upstream: Tensor) -> tuple[Tensor | None, ...]:
         logits, ids, summary = context.saved_tensors
-        upstream = torch.where(ids[:, None] == IGNORED, 0, upstream).contiguous()
+        upstream = torch.where(ids[:, None] == IGNORE, 0, upstream).contiguous()
         return differentiate(logits, ids, context.inverse_temperature, summary, upstream), None, None
 
 

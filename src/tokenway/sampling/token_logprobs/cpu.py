@@ -9,13 +9,14 @@ import numpy as np
 
 from tokenway.core.jit import kernel, pointer, record_at, subroutine, take_ticket
 from tokenway.core.ragged import on_host
+from tokenway.rows.fields import IGNORE
 from tokenway.sampling.arrays import FLOAT32, Tensorlike, encoding
 from tokenway.sampling.backends.cpu.backend import run_on_rows
 from tokenway.sampling.backends.cpu.blocks import open_block, raw_block, scan, widen
 from tokenway.sampling.backends.cpu.lanes import WIDTH, convert, lane_numbers, largest, load, store, total, where
 from tokenway.sampling.backends.cpu.mass import NEGLIGIBLE_GAP, exponential, gaps_of
 from tokenway.sampling.backends.cpu.workspace import JOB, STATE
-from tokenway.sampling.token_logprobs.reference import ENTROPY, IGNORED, LOG_MASS, LOGPROB, TOP, slices
+from tokenway.sampling.token_logprobs.reference import ENTROPY, LOG_MASS, LOGPROB, TOP, slices
 
 if TYPE_CHECKING:
     import torch
@@ -68,7 +69,7 @@ def summarize_rows(job_address: int, state_address: int, ids: Any, inverse_tempe
         if index >= len(ids):
             return
         token = ids[index]
-        logprob = entropy = top = log_mass = 0.0 if token == IGNORED else np.nan
+        logprob = entropy = top = log_mass = 0.0 if token == IGNORE else np.nan
         if 0 <= token < state.size and scan(state) and _find_top(state) > -np.inf:
             mass, weighted_gaps = _weigh(state)
             open_block(state, token // WIDTH)

@@ -12,12 +12,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from tokenway.core.ragged import Array, on_host
+from tokenway.rows.fields import IGNORE
 from tokenway.sampling.arrays import Tensorlike, has_kernel_type, namespace
 from tokenway.sampling.backends import choice
 from tokenway.sampling.backends.trial import fixed_logits, passes_trial
 from tokenway.sampling.noise import BLOCK
 from tokenway.sampling.token_logprobs import reference
-from tokenway.sampling.token_logprobs.reference import IGNORED, SUMMARY_COLUMNS, summary_type
+from tokenway.sampling.token_logprobs.reference import SUMMARY_COLUMNS, summary_type
 
 if TYPE_CHECKING:
     import torch
@@ -86,7 +87,7 @@ def _load(name: str) -> ModuleType:
 def _results_on(model: torch.Tensor) -> tuple[list[Array], list[Array]]:
     """The Triton kernels' and the reference's, on the device and in the dtype of `model`."""
     torch, logits = namespace(model), model.new_tensor(fixed_logits())
-    ids = torch.tensor([0, IGNORED, logits.shape[1] - 1, 77], device=model.device)
+    ids = torch.tensor([0, IGNORE, logits.shape[1] - 1, 77], device=model.device)
     upstream = torch.tensor([[1.0, 0], [0, 0], [-1, 2], [0, 1]], dtype=torch.float32, device=model.device)
 
     def results(backend: ModuleType) -> list[Array]:

@@ -10,10 +10,11 @@ import numpy as np
 
 from tokenway.core.errors import DataError, brief, strict_options
 from tokenway.core.ragged import on_host
+from tokenway.rows.fields import IGNORE
 from tokenway.sampling.arrays import SameKind, Tensorlike, beside, cast, has_kernel_type, is_tensor, namespace
 from tokenway.sampling.token_logprobs.dispatch import summarize
 from tokenway.sampling.token_logprobs.hidden import summarize_hidden
-from tokenway.sampling.token_logprobs.reference import ENTROPY, IGNORED, LOGPROB
+from tokenway.sampling.token_logprobs.reference import ENTROPY, LOGPROB
 
 Ids: TypeAlias = "Tensorlike | int | Sequence[int] | Sequence[Sequence[int]]"
 
@@ -78,7 +79,7 @@ def _from_logits(logits: Tensorlike, ids: Tensorlike, inverse_temperature: float
 def _from_hidden(hidden: Tensorlike, weight: Tensorlike, ids: Tensorlike, inverse_temperature: float) -> Tensorlike:
     # This waits for a device, and saves it the logits of every prompt and pad.
     xp = namespace(hidden)
-    (scored,) = xp.where(ids != IGNORED)
+    (scored,) = xp.where(ids != IGNORE)
     arguments = (hidden.reshape(-1, hidden.shape[-1])[scored], weight, ids[scored], inverse_temperature)
     if isinstance(hidden, np.ndarray):
         found = summarize_hidden(*arguments)
@@ -130,6 +131,6 @@ def _checked_ids(given: Ids, logits: Tensorlike, size: int) -> Tensorlike:
     if "int" not in str(ids.dtype) and 0 not in ids.shape:
         raise DataError(f"ids is {ids.dtype}", "Give whole numbers.")
     ids = cast(ids, "int64").ravel()
-    if isinstance(ids, np.ndarray) and len(wrong := ids[(ids >= size) | ((ids < 0) & (ids != IGNORED))]):
+    if isinstance(ids, np.ndarray) and len(wrong := ids[(ids >= size) | ((ids < 0) & (ids != IGNORE))]):
         raise DataError(f"ids holds {wrong[0]}", f"Give ids from 0 to {size - 1:,}, or -100 to leave a row out.")
     return beside(logits, ids)

@@ -6,13 +6,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tokenway.rows.fields import IGNORE
 from tokenway.sampling.backends.triton.backend import launch
 from tokenway.sampling.backends.triton.blocks import BLOCK, row_index
 from tokenway.sampling.backends.triton.ranks import INFINITY
 from tokenway.sampling.backends.triton.scan import SPAN, gaps_in_blocks, ids_of_span, read_span
 from tokenway.sampling.token_logprobs import reference
 
-_IGNORED, _COLUMNS = tl.constexpr(reference.IGNORED), tl.constexpr(reference.SUMMARY_COLUMNS)
+_IGNORE, _COLUMNS = tl.constexpr(IGNORE), tl.constexpr(reference.SUMMARY_COLUMNS)
 _LOGPROB, _ENTROPY = tl.constexpr(reference.LOGPROB), tl.constexpr(reference.ENTROPY)
 _TOP, _LOG_MASS = tl.constexpr(reference.TOP), tl.constexpr(reference.LOG_MASS)
 _WARPS = 8
@@ -62,7 +63,7 @@ def summarize_row(
     log_mass = tl.log(mass)
     gap = (tl.load(row + token, is_known, 0).to(tl.float32) - top) * inverse_temperature
     is_valid = is_known & (tl.abs(top) < INFINITY)
-    otherwise = tl.where(token == _IGNORED, 0.0, float("nan"))
+    otherwise = tl.where(token == _IGNORE, 0.0, float("nan"))
     out = summary + index * _COLUMNS
     tl.store(out + _LOGPROB, tl.where(is_valid, gap - log_mass, otherwise))
     tl.store(out + _ENTROPY, tl.where(is_valid, log_mass - tl.sum(products) / mass, otherwise))

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from tokenway.rows.fields import IGNORE
 from tokenway.sampling.arrays import Tensorlike, cast, namespace
 
-IGNORED = -100
 # The columns of a row's summary, which is all that the gradient needs beside the logits.
 LOGPROB, ENTROPY, TOP, LOG_MASS = range(4)
 SUMMARY_COLUMNS = 4
@@ -35,7 +35,7 @@ def summarize(logits: Tensorlike, ids: Tensorlike, inverse_temperature: float, s
         chosen = gaps[xp.arange(len(gaps), device=gaps.device), xp.where(is_known, tokens, 0)]
         columns = xp.stack([chosen - log_mass, log_mass - mean_gap, top, log_mass], 1)
         columns = xp.where(is_known[:, None], columns, xp.nan)
-        summary[rows] = xp.where(tokens[:, None] == IGNORED, 0, columns)
+        summary[rows] = xp.where(tokens[:, None] == IGNORE, 0, columns)
 
 
 def differentiate(
