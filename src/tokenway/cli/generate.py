@@ -13,6 +13,8 @@ import tokenway
 from tokenway.cli.declaring import Argument, Option
 from tokenway.cli.options import (
     ChatTemplate,
+    Device,
+    MaxBatchTokens,
     Revision,
     StorageOptions,
     Subfolder,
@@ -113,7 +115,7 @@ def generate(
     regex: Annotated[str | None, Option(metavar="PATTERN", help="A pattern that the text must match.")] = None,
     choices: Annotated[Names, Option(metavar="TEXT,...|JSON", help="The texts to choose from.")] = None,
     skip_special_tokens: Annotated[bool, Option("--skip-special-tokens", help="Leave them out of the text.")] = False,
-    max_batch_tokens: Annotated[int | None, Option(help="The most tokens at once; by default what fits.")] = None,
+    max_batch_tokens: MaxBatchTokens = None,
     num_beams: Annotated[int | None, Option(help="Search with this many beams.")] = None,
     length_penalty: Annotated[float | None, Option(help="For beams; a higher one favours longer answers.")] = None,
     early_stopping: Annotated[str | None, Option(metavar="WHEN", help="For beams: true, false or never.")] = None,
@@ -123,9 +125,7 @@ def generate(
     draft_tokens: Annotated[int | None, Option(help="The longest guess.")] = None,
     revision: Revision = None,
     subfolder: Subfolder = None,
-    device: Annotated[
-        str | None, Option(help="Such as cpu or cuda:1; by default the accelerator, if there is one.")
-    ] = None,
+    device: Device = None,
     as_json: Annotated[bool, Option("--json", help="Print one JSON line for each result, at the end.")] = False,
     fields: Annotated[
         Names, Option("--field", "--fields", metavar="ROLE=NAME", help="As in prompt=body or json_schema=form.")

@@ -28,6 +28,8 @@ Revision = Annotated[str | None, Option(help="A branch, tag or commit of the mod
 Subfolder = Annotated[str | None, Option(help="The folder inside the model's that holds its files.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace the output, once the new one is complete.")]
 Progress = Annotated[bool, Option(help="Show a bar on a terminal.")]
+Device = Annotated[str | None, Option(help="Such as cpu or cuda:1; by default the accelerator, if there is one.")]
+MaxBatchTokens = Annotated[int | None, Option(help="The most tokens in a batch; by default what fits memory.")]
 ChatTemplate = Annotated[
     str | None, Option(metavar="TEMPLATE", help="A Jinja file; chatml, alpaca or plain; or templates.json:NAME.")
 ]

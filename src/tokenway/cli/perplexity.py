@@ -7,7 +7,16 @@ from typing import Annotated
 
 import tokenway
 from tokenway.cli.declaring import Argument, Option
-from tokenway.cli.options import OpenOptions, Progress, Split, StorePath, open_store
+from tokenway.cli.options import (
+    Device,
+    MaxBatchTokens,
+    OpenOptions,
+    Progress,
+    Split,
+    StorageOptions,
+    StorePath,
+    open_store,
+)
 
 
 def perplexity(
@@ -17,16 +26,17 @@ def perplexity(
     stride: Annotated[int | None, Option(help="New tokens that each later window scores; by default half.")] = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
     tokenizer: Annotated[str | None, Option(metavar="NAME", help="The model's, if its folder lacks one.")] = None,
-    max_batch_tokens: Annotated[int | None, Option(help="The most tokens in the cache at once.")] = None,
-    device: Annotated[str | None, Option(help="Such as cpu or cuda:1; by default the accelerator, if any.")] = None,
+    max_batch_tokens: MaxBatchTokens = None,
+    device: Device = None,
     split: Split = None,
     open_options: OpenOptions = None,
+    storage_options: StorageOptions = None,
     progress: Progress = True,
 ) -> None:
     """A model's loss, perplexity and bits per byte on a store's trained tokens."""
     report = tokenway.perplexity(
         model,
-        open_store(store, split, open_options),
+        open_store(store, split, open_options, storage_options),
         length,
         stride,
         tokenizer=tokenizer,

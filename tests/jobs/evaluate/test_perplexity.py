@@ -66,6 +66,8 @@ def test_the_command_scores_only_the_answers_of_chats(tmp_path, smollm, command)
     own = model(batch["input_ids"], batch["attention_mask"], labels=batch["labels"]).loss.item()
     assert report["loss"] == pytest.approx(own, rel=1e-5) and report["tokens"] == (batch["labels"] != -100).sum()
     assert f"bits per byte   {report['bits_per_byte']:.4f}" in command("perplexity", tmp_path / "model", store.path)
+    with pytest.raises(tw.DataError, match="--storage-options is not a JSON object"):
+        command("perplexity", tmp_path / "model", store.path, "--storage-options", "[]")
     assert tw.perplexity(model, store, 8)["bytes"] == report["bytes"]
 
 
