@@ -7,6 +7,7 @@ import tokenway as tw
 from tests.conftest import GPT2, SMOLLM, load_tokenizer
 from tests.language_models import ATTENTION, SIZES, TINY, tiny_model
 from tests.tiny_bert import tiny_bert
+from tokenway.integrations.transformers import scoring
 
 T5, BERT = "google-t5/t5-small", "google-bert/bert-base-uncased"
 STORY = "A man is standing on a ladder beside a house. He picks up a brush from the bucket, looks at the wall and"
@@ -54,11 +55,15 @@ def test_every_architecture_has_them_whatever_the_budget(kind, gpt2):
     assert model.training
 
 
-def test_an_encoder_decoder_has_them():
+def test_an_encoder_decoder_has_them_and_waits_once_for_each_batch(monkeypatch):
     torch.manual_seed(0)
     config = hf.T5Config(d_model=16, d_kv=8, d_ff=16, num_layers=1, num_heads=2, decoder_start_token_id=0)
     model = hf.T5ForConditionalGeneration(config).eval()
+    batches, waits = [], []
+    model.lm_head.register_forward_hook(lambda *_: batches.append(1))
+    monkeypatch.setattr(scoring, "on_host", lambda values: waits.append(1) or values.numpy())
     actual = tw.loglikelihood(model, load_tokenizer(T5), *zip(*SEAMS, strict=True))
+    assert len(waits) == 2 * len(batches) < len(SEAMS)  # For the log-probabilities, and for which are best.
     assert_same(actual, in_harness(model, T5, SEAMS, backend="seq2seq"))
 
 
@@ -76,7 +81,17 @@ def test_a_shared_context_is_read_once_and_only_scored_tokens_get_logits(gpt2):
     model.model.embed_tokens.register_forward_hook(lambda _, inputs, __: read.append(inputs[0].numel()))
     model.lm_head.register_forward_hook(lambda _, inputs, __: headed.append(len(inputs[0])))
     tw.loglikelihood(model, gpt2, context, ends)
-    assert sum(read) <= len(gpt2.encode(context)) + 9 and sum(headed) == 9
+    assert sum(read) <= len(gpt2.encode(context)) + 6 and sum(headed) == 7
+    read.clear(), headed.clear()
+    tw.loglikelihood(model, gpt2, context, [" A", " B", " C"])
+    assert (sum(read), sum(headed)) == (len(gpt2.encode(context)), 1)
+
+
+def test_logits_may_be_made_a_few_rows_at_a_time(gpt2, monkeypatch):
+    model = tiny_model()
+    expected = tw.loglikelihood(model, gpt2, *zip(*SEAMS, strict=True))
+    monkeypatch.setattr(scoring, "logits_at_once", lambda _: 3 * SIZES["vocab_size"])
+    assert_same(tw.loglikelihood(model, gpt2, *zip(*SEAMS, strict=True)), expected)
 
 
 def test_a_chat_ids_and_a_rendered_string_agree(smollm):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import weakref
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -11,18 +11,16 @@ import numpy as np
 import torch
 from transformers import PreTrainedModel
 
-from tokenway.batching.collate.models.probe import ordinary_ids
-from tokenway.core.errors import DataError, check_int
+from tokenway.core.errors import check_int
 from tokenway.core.ragged import Array, on_host
 from tokenway.integrations.transformers.engine.forward import Forward, without_dropout
 from tokenway.integrations.transformers.engine.plan import passes
+from tokenway.integrations.transformers.engine.probe import has_plain_head
 from tokenway.integrations.transformers.engine.reading import read_sequences
 from tokenway.rows.fields import IGNORE
 from tokenway.sampling.token_logprobs.function import token_logprobs
 from tokenway.sampling.token_logprobs.hidden import logits_at_once
 from tokenway.sampling.token_logprobs.reference import slices
-
-_has_plain_head: weakref.WeakKeyDictionary[torch.nn.Module, bool] = weakref.WeakKeyDictionary()
 
 
 class Example(NamedTuple):
@@ -39,8 +37,13 @@ class Scores(NamedTuple):
     is_best: Array
 
 
-# Some examples' numbers, the row of `[rows, n, width]` outputs that each ends in, and those outputs.
-_Outputs = Iterator[tuple[list[int], list[int], torch.Tensor]]
+class _Pass(NamedTuple):
+    """A forward pass's `[rows, n, width]` outputs. Each example has a row of them, and its targets end that row."""
+
+    values: torch.Tensor
+    numbers: list[int]
+    rows: list[int]
+    targets: list[Array]
 
 
 @torch.inference_mode()
@@ -52,14 +55,35 @@ def score(
         if model.config.is_encoder_decoder:
             head, outputs = None, _decoded(model, examples, max_batch_tokens)
         else:
-            head = _plain_head(model)
+            head = model.get_output_embeddings() if has_plain_head(Forward(model)) else None
             outputs = _continued(model, examples, max_batch_tokens, hidden=head is not None)
-        for numbers, rows, values in outputs:
-            targets = [examples[number].targets for number in numbers]
-            yield from zip(numbers, _scores(values, rows, targets, head), strict=True)
+        for output in outputs:
+            yield from zip(output.numbers, _scores(output, head), strict=True)
 
 
-def _continued(model: PreTrainedModel, examples: Sequence[Example], budget: int | None, *, hidden: bool) -> _Outputs:
+def score_choices(model: PreTrainedModel, examples: Sequence[Example], max_batch_tokens: int | None) -> list[Scores]:
+    """Each example's scores, in order. Where several have one context, the first row scores all their first tokens,
+    so that the others need not read the context's last token again.
+    """
+    parts: list[tuple[int, Example]] = []
+    firsts: dict[bytes, Example] = {}
+    for number, example in enumerate(examples):
+        inputs, targets = example
+        first = firsts.setdefault(inputs[: len(inputs) - len(targets) + 1].astype(np.int64).tobytes(), example)
+        if first is example or model.config.is_encoder_decoder:
+            parts.append((number, example))
+            continue
+        parts.append((number, Example(first.inputs, np.array([targets[0], *[IGNORE] * (len(first.targets) - 1)]))))
+        if len(targets) > 1:
+            parts.append((number, Example(inputs, targets[1:])))
+    scores = dict(score(model, [part for _, part in parts], max_batch_tokens))
+    groups = itertools.groupby(range(len(parts)), lambda index: parts[index][0])
+    return [Scores(*map(np.concatenate, zip(*map(scores.__getitem__, own), strict=True))) for _, own in groups]
+
+
+def _continued(
+    model: PreTrainedModel, examples: Sequence[Example], budget: int | None, *, hidden: bool
+) -> Iterator[_Pass]:
     sharing = defaultdict(list)  # Choices of one token have the very same inputs.
     for number, example in enumerate(examples):
         sharing[example.inputs.astype(np.int64).tobytes()].append(number)
@@ -68,10 +92,11 @@ def _continued(model: PreTrainedModel, examples: Sequence[Example], budget: int 
     wanted = [max(len(examples[number].targets) for number in group) for group in groups]
     for read, values in read_sequences(model, inputs, wanted, budget, hidden=hidden):
         rows = [row for row, index in enumerate(read) for _ in groups[index]]
-        yield [number for index in read for number in groups[index]], rows, values
+        numbers = [number for index in read for number in groups[index]]
+        yield _Pass(values, numbers, rows, [examples[number].targets for number in numbers])
 
 
-def _decoded(model: PreTrainedModel, examples: Sequence[Example], budget: int | None) -> _Outputs:
+def _decoded(model: PreTrainedModel, examples: Sequence[Example], budget: int | None) -> Iterator[_Pass]:
     forward = Forward(model)
     most = forward.pass_tokens if budget is None else check_int("max_batch_tokens", budget, 1)
     sources = [tuple(example.inputs.tolist()) for example in examples]
@@ -85,52 +110,40 @@ def _decoded(model: PreTrainedModel, examples: Sequence[Example], budget: int | 
         mask = torch.as_tensor(padded["attention_mask"])
         encoded = model.get_encoder()(input_ids=padded["input_ids"], attention_mask=mask)[0]
         targets = [torch.tensor(examples[number].targets, dtype=torch.int64) for number in numbers]
-        labels = torch.nn.utils.rnn.pad_sequence(targets, batch_first=True, padding_value=IGNORE).to(model.device)
-        logits = model(encoder_outputs=(encoded[owners],), attention_mask=mask[owners], labels=labels).logits
-        for row, number in enumerate(numbers):
-            yield [number], [row], logits[:, : len(targets[row])]
+        labels = torch.nn.utils.rnn.pad_sequence(targets, batch_first=True, padding_value=IGNORE)
+        output = model(encoder_outputs=(encoded[owners],), attention_mask=mask[owners], labels=labels.to(model.device))
+        yield _Pass(output.logits, numbers, list(range(len(numbers))), list(labels.numpy()))
 
 
-def _scores(
-    values: torch.Tensor, rows: list[int], targets: list[Array], head: Callable[[torch.Tensor], torch.Tensor] | None
-) -> Iterator[Scores]:
-    scored = [np.flatnonzero(own != IGNORE) for own in targets]
+def _scores(output: _Pass, head: Callable[[torch.Tensor], torch.Tensor] | None) -> Iterator[Scores]:
+    values, width = output.values, output.values.shape[1]
+    scored = [np.flatnonzero(own != IGNORE) for own in output.targets]
     counts = list(map(len, scored))
-    columns = [places + values.shape[1] - len(own) for places, own in zip(scored, targets, strict=True)]
-    ids = [own[places] for places, own in zip(scored, targets, strict=True)]
-    index = torch.from_numpy(np.stack([np.repeat(rows, counts), np.concatenate(columns), np.concatenate(ids)]))
-    index = index.to(values.device)
+    columns = [places + width - len(own) for places, own in zip(scored, output.targets, strict=True)]
+    ids = [own[places] for places, own in zip(scored, output.targets, strict=True)]
+    positions = np.repeat(output.rows, counts) * width + np.concatenate(columns)
+    order = np.argsort(positions, kind="stable")
+    ends, restored = np.cumsum(counts)[:-1], np.argsort(order)
+    scores = _scores_at(values, positions[order], np.concatenate(ids)[order], head)
+    return map(Scores, *(np.split(part[restored], ends) for part in scores))
+
+
+def _scores_at(
+    values: torch.Tensor, positions: Array, ids: Array, head: Callable[[torch.Tensor], torch.Tensor] | None
+) -> Scores:
+    """`positions` count through all rows, and are sorted. Ids at one position, such as choices, share its logits."""
+    distinct, owners = np.unique(positions, return_inverse=True)
+    places = torch.from_numpy(np.stack(np.divmod(distinct, values.shape[1]))).to(values.device)
+    targets = torch.from_numpy(np.stack([owners, ids])).to(values.device)
     logprobs, is_best = [], []
-    for part in slices(index.shape[1], logits_at_once(values) // getattr(head, "out_features", values.shape[2])):
-        part_rows, part_columns, tokens = index[:, part]
-        logits = values[part_rows, part_columns] if head is None else head(values[part_rows, part_columns])
-        tokens = tokens.to(logits.device)
-        logprobs.append(token_logprobs(logits, tokens))
-        is_best.append(logits.argmax(1) == tokens)
-    ends = np.cumsum(counts)[:-1]
-    return map(Scores, *(np.split(on_host(torch.cat(parts)), ends) for parts in (logprobs, is_best)))
-
-
-def _plain_head(model: PreTrainedModel) -> torch.nn.Module | None:
-    """The output layer, if it alone makes the logits from the last hidden states. Some models cap or scale them."""
-    head: torch.nn.Module = model.get_output_embeddings()
-    if model not in _has_plain_head:
-        forward = Forward(model)
-        usable = ordinary_ids(forward.known_ids, vars(model.config) | vars(forward.config))
-        ids = np.random.RandomState(0).choice(usable, (2, 4))
-        ids[1, 0] = ids[0, 0]
-        logits = forward.whole(ids.tolist())
-        _check_causal(logits)
-        try:
-            made = head(Forward(model, hidden=True).whole(ids.tolist()))
-            _has_plain_head[model] = torch.equal(made.float(), logits.float())
-        except (AttributeError, RuntimeError, TypeError):
-            _has_plain_head[model] = False
-    return head if _has_plain_head[model] else None
-
-
-def _check_causal(logits: torch.Tensor) -> None:
-    """Of two rows that share only their first token."""
-    firsts = logits[:, 0].float().nan_to_num(neginf=0)
-    if (firsts[0] - firsts[1]).abs().max() > firsts.abs().max() * torch.finfo(logits.dtype).eps ** 0.5:
-        raise DataError("the model sees the tokens that it is to predict", "Give a causal or an encoder-decoder model.")
+    for part in slices(len(distinct), logits_at_once(values) // getattr(head, "out_features", values.shape[2])):
+        picked = values[places[0, part], places[1, part]]
+        logits = picked if head is None else head(picked)
+        first, last = np.searchsorted(owners, [part.start, part.stop])
+        own, tokens = targets[:, first:last].to(logits.device)
+        rows = own - part.start
+        top, best = logits.max(1)
+        below_best = top[rows].float() - logits[rows, tokens].float()
+        logprobs.append(token_logprobs(logits, best)[rows] - below_best)
+        is_best.append(best[rows] == tokens)
+    return Scores(on_host(torch.cat(logprobs)), on_host(torch.cat(is_best)))

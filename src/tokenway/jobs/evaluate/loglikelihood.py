@@ -67,7 +67,7 @@ def loglikelihood(
     pairs = _paired(contexts, continuations, tokenizer)
     import_extra("torch", "torch", "Scoring with a model")
     from tokenway.integrations.transformers.engine.forward import Forward
-    from tokenway.integrations.transformers.scoring import Example, score
+    from tokenway.integrations.transformers.scoring import Example, score_choices
 
     forward = Forward(model_on(model, device))
     most = forward.positions if max_length is None else check_int("max_length", max_length, 1, forward.positions)
@@ -81,9 +81,8 @@ def loglikelihood(
         except DataError as error:
             raise error.at(f"pair {index}") from None
         examples.append(Example(inputs[-most:], continuation))
-    scores = dict(score(forward.model, examples, max_batch_tokens)) if examples else {}
-    ordered = (scores[index] for index in range(len(examples)))
-    return [Likelihood(float(own.logprobs.sum(dtype=np.float64)), bool(own.is_best.all())) for own in ordered]
+    scores = score_choices(forward.model, examples, max_batch_tokens) if examples else []
+    return [Likelihood(float(own.logprobs.sum(dtype=np.float64)), bool(own.is_best.all())) for own in scores]
 
 
 def _paired(contexts: object, continuations: object, tokenizer: Tokenizer) -> list[tuple[object, object]]:

@@ -1,4 +1,4 @@
-"""Trying a model once, on a few tokens, to learn how it may be batched."""
+"""Trying a model once, on a few tokens, to learn how it may be batched and scored."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from tokenway.batching.collate.models.probe import Verdict, ordinary_ids
+from tokenway.core.errors import DataError
 from tokenway.integrations.transformers.engine.forward import Forward, without_dropout
 from tokenway.integrations.transformers.engine.held import HeldRows
 from tokenway.integrations.transformers.generation_config import overrides
@@ -34,26 +35,49 @@ def can_batch(forward: Forward) -> bool:
     return can_pad(forward) or _batching_agrees(forward)
 
 
-def _verdict(trial: _Trial) -> Callable[[Forward], bool]:
-    """Whether a trial's two results agree. It is remembered for as long as the model lives."""
-    verdicts: weakref.WeakKeyDictionary[torch.nn.Module, bool] = weakref.WeakKeyDictionary()
+def _tried_once(test: Callable[[Forward, list[int]], bool]) -> Callable[[Forward], bool]:
+    """Runs a test on 20 ordinary ids, and remembers its answer for as long as the model lives."""
+    answers: weakref.WeakKeyDictionary[torch.nn.Module, bool] = weakref.WeakKeyDictionary()
 
-    @functools.wraps(trial)
-    def agrees(forward: Forward) -> bool:
-        if forward.model not in verdicts:
-            verdicts[forward.model] = _agrees(trial, forward)
-        return verdicts[forward.model]
+    @functools.wraps(test)
+    def answer(forward: Forward) -> bool:
+        model = forward.model
+        if model not in answers:
+            usable = ordinary_ids(forward.known_ids, vars(model.config) | vars(forward.config))
+            with torch.inference_mode(), without_dropout(model):
+                answers[model] = test(forward, np.random.RandomState(0).choice(usable, 20).tolist())
+        return answers[model]
 
-    return agrees
+    return answer
 
 
-def _agrees(trial: _Trial, forward: Forward) -> bool:
-    model, device = forward.model, forward.device.type
-    settings = vars(model.config) | vars(forward.config)
-    ids = np.random.RandomState(0).choice(ordinary_ids(forward.known_ids, settings), 20)
+@_tried_once
+def has_plain_head(forward: Forward, ids: list[int]) -> bool:
+    """Whether the output layer alone makes the logits from the last hidden states. Some models cap or scale them.
+
+    Raises for a model that is not causal.
+    """
+    rows = [ids[:4], [ids[0], *ids[5:8]]]  # They share only their first token.
+    logits = forward.whole(rows)
+    firsts = logits[:, 0].float().nan_to_num(neginf=0)
+    if (firsts[0] - firsts[1]).abs().max() > firsts.abs().max() * torch.finfo(logits.dtype).eps ** 0.5:
+        raise DataError("the model sees the tokens that it is to predict", "Give a causal or an encoder-decoder model.")
     try:
-        with torch.inference_mode(), without_dropout(model):
-            found, expected = trial(forward, ids.tolist())
+        made = forward.model.get_output_embeddings()(Forward(forward.model, hidden=True).whole(rows))
+        return torch.equal(made.float(), logits.float())
+    except (AttributeError, RuntimeError, TypeError):
+        return False
+
+
+def _verdict(trial: _Trial) -> Callable[[Forward], bool]:
+    """Whether a trial's two results agree."""
+    return _tried_once(functools.partial(_agrees, trial))
+
+
+def _agrees(trial: _Trial, forward: Forward, ids: list[int]) -> bool:
+    model, device = forward.model, forward.device.type
+    try:
+        found, expected = trial(forward, ids)
     except torch.OutOfMemoryError:
         raise
     except Exception:  # Models refuse inputs with errors of every class.
