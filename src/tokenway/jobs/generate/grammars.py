@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import functools
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import ModuleType
-from typing import TYPE_CHECKING, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 import numpy as np
 
@@ -30,6 +30,9 @@ JsonSchema: TypeAlias = Mapping[str, object] | PydanticModel | str
 # As `json.dumps` writes it. Where white space is free, a model can spend all its tokens on it.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _SHAPING_KEYWORDS = {"type", "properties", "items", "prefixItems", "enum", "const", "anyOf", "oneOf", "allOf", "$ref"}
+_HOLD_SCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf")
+_NAME_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
+_ABOUT_OTHER_KEYS = {"additionalProperties", "patternProperties", "minProperties"}
 
 
 def grammar_of(given: Mapping[str, object]) -> str | None:
@@ -76,7 +79,43 @@ def _from_json_schema(schema: object) -> str:
     if not isinstance(plain, dict) or (plain and _SHAPING_KEYWORDS.isdisjoint(plain)):
         remedy = """Give a Pydantic model, or a JSON schema such as {"type": "object", "properties": {...}}."""
         raise DataError(f"json_schema is {brief(schema)}", remedy)
-    return _llguidance().LLMatcher.grammar_from_json_schema(json.dumps(plain), defaults=_JSON_STYLE)
+    grammar = _json_grammar(plain)
+    if _fault_in(grammar):  # Fewer keys could hide a fault, such as a oneOf whose branches overlap.
+        return grammar
+    _forbid_unlisted_keys(plain)
+    return _json_grammar(plain)
+
+
+def _json_grammar(schema: dict[str, Any]) -> str:
+    return _llguidance().LLMatcher.grammar_from_json_schema(json.dumps(schema), defaults=_JSON_STYLE)
+
+
+def _forbid_unlisted_keys(schema: dict[str, Any]) -> None:
+    """An object gets only the keys that it lists, unless it speaks of others. A model that may invent keys often
+    spends all its tokens on them. A schema is left as it is if it lists one object's keys in several places.
+    """
+    parts = list(_parts_of(schema))
+    if any("allOf" in part or len(part.keys() & {"properties", "anyOf", "oneOf", "$ref"}) > 1 for part in parts):
+        return
+    for part in parts:
+        listed, required = part.get("properties"), part.get("required", [])
+        if not (listed and isinstance(listed, dict) and isinstance(required, list)):
+            continue
+        if _ABOUT_OTHER_KEYS.isdisjoint(part) and all(str(name) in listed for name in required):
+            part["additionalProperties"] = False
+
+
+def _parts_of(schema: object) -> Iterator[dict[str, Any]]:
+    """A schema, or each of a list, and every schema inside it."""
+    if isinstance(schema, list):
+        for part in schema:
+            yield from _parts_of(part)
+    elif isinstance(schema, dict):
+        yield schema
+        yield from _parts_of([schema.get(key) for key in _HOLD_SCHEMAS])
+        yield from _parts_of(
+            [list(named.values()) for key in _NAME_SCHEMAS if isinstance(named := schema.get(key), dict)]
+        )
 
 
 def _from_regex(regex: object) -> str:
