@@ -233,12 +233,7 @@ def _choices(given: Names) -> object:
 def _print_results(
     model: PreTrainedModel, tokenizer: tokenway.Tokenizer, prompts: list[str], options: dict[str, Any], *, as_json: bool
 ) -> None:
-    from tokenway.jobs.generate.from_file import DEFAULT_NEW_TOKENS
-
-    config = model.generation_config
-    if not (config.max_new_tokens or config.max_length):
-        options.setdefault("max_new_tokens", DEFAULT_NEW_TOKENS)
-    n = options.get("n") or config.num_return_sequences or 1
+    n = options.get("n") or model.generation_config.num_return_sequences or 1
 
     def head(index: int) -> str:
         return f"[{index // n + 1}{f'.{index % n + 1}' * (n > 1)}] " * (len(prompts) * n > 1)

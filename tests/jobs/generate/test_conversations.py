@@ -30,6 +30,13 @@ def test_a_chat_with_tools_gives_the_parsed_message(model, tok):
         assert result.message == calling(("run", {"count": 3})) and result.text == CALL
 
 
+def test_a_structured_answer_is_trained_to_end(model, tok):
+    chat = tw.Conversation(tok, QUESTION)
+    (result,) = tw.generate(model, tok, chat, choices=["Yes"], seed=0)
+    chat.add_sampled(result.token_ids)
+    assert chat.rows()[0]["labels"][-1] in chat.stop_ids
+
+
 def test_a_conversation_is_continued_from_its_own_ids_and_not_changed(model, tok):
     chat = tw.Conversation(tok, QUESTION)
     chat.add_sampled([*tok.encode("H"), *tok.encode("i")])

@@ -368,3 +368,10 @@ def test_a_files_name_is_no_prompt(command, gpt2, tmp_path, monkeypatch):
     ]:
         with pytest.raises(tw.DataError, match=message):
             command("generate", "model", *arguments)
+
+
+def test_generate_and_generate_file_have_one_default_length(gpt2, tmp_path):
+    model, endless = tiny_model(), {"min_new_tokens": 999, "temperature": 0}
+    (result,) = tw.generate(model, gpt2, [5], endless)
+    summary = tw.generate_file(model, gpt2, [{"input_ids": [5]}], tmp_path / "out.jsonl", endless, progress=False)
+    assert len(result.token_ids) == summary.tokens == 256

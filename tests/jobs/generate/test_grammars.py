@@ -5,11 +5,13 @@ from typing import Literal
 import jsonschema
 import pydantic
 import pytest
+import torch
 
 import tokenway as tw
 from tests.conftest import load_tokenizer
 from tests.language_models import GREEDY, tiny_model
 from tests.text.stand_ins import tokenizer
+from tokenway.jobs.generate.grammars import Masks, grammar_of
 
 RANDOM = tw.SamplingParams()
 SCHEMA = {
@@ -20,12 +22,12 @@ SCHEMA = {
 }
 
 
-class Pet(pydantic.BaseModel, extra="forbid"):
+class Pet(pydantic.BaseModel):
     kind: Literal["cat", "dog"]
     is_tame: bool
 
 
-class Owner(pydantic.BaseModel, extra="forbid"):
+class Owner(pydantic.BaseModel):
     pets: list[Pet] = pydantic.Field(min_length=1, max_length=2)
 
 
@@ -58,8 +60,49 @@ def test_an_output_that_is_cut_short_says_so(model, gpt2):
     (whole,) = tw.generate(model, gpt2, "a", GREEDY, json_schema=SCHEMA)
     length = len(whole.token_ids)
     assert tw.generate(model, gpt2, "a", GREEDY, length, json_schema=SCHEMA) == [whole]
-    (cut,) = tw.generate(model, gpt2, "a", GREEDY, length - 1, json_schema=SCHEMA)
+    tight, cut = (tw.generate(model, gpt2, "a", GREEDY, length - less, json_schema=SCHEMA)[0] for less in (1, 2))
     assert (whole.finish_reason, cut.finish_reason) == ("stop", "length") and whole.text.startswith(cut.text)
+    assert (tight.text, tight.finish_reason) == (whole.text, "stop")
+
+
+@pytest.mark.parametrize(("prompts", "draft"), [("a", None), (["a", "b"], None), (["a", "b"], "prompt")])
+def test_a_complete_output_ends_in_the_stop_token_that_the_model_draws(model, gpt2, prompts, draft):
+    params = GREEDY.replace(stop_token_ids=[13], min_new_tokens=5)
+    for end in (13, gpt2.eos_id):
+        options = {"choices": ["yes"], "logprobs": 0, "draft": draft}
+        for result in tw.generate(model, gpt2, prompts, params.replace(logit_bias={end: 50}), **options):
+            assert (result.text, result.token_ids[-1], result.finish_reason) == ("yes", end, "stop")
+            logits = model(torch.tensor([result.prompt_ids + result.token_ids[:-1]])).logits[0, -1]
+            assert result.logprobs[-1] == pytest.approx(logits.log_softmax(0)[end].item(), abs=1e-4)
+    banned = GREEDY.replace(logit_bias={gpt2.eos_id: -float("inf")})
+    for result in tw.generate(model, gpt2, prompts, banned, choices=["yes"], draft=draft):
+        assert (result.text, result.finish_reason) == ("yes", "stop")
+
+
+FLAG = {"type": "object", "properties": {"a": {"const": 1}}, "required": ["a"]}
+OTHER = {"type": "object", "properties": {"b": {"const": 2}}}
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "is_allowed"),
+    [
+        (FLAG, '{"a": 1}', True),
+        (FLAG, '{"a": 1, "b": 2}', False),
+        ({"items": {"anyOf": [{"$ref": "#/$defs/x"}]}, "$defs": {"x": FLAG}}, '[{"a": 1, "b": 2}]', False),
+        (Owner, '{"pets": [{"kind": "cat", "is_tame": true, "b": 2}]}', False),
+        (FLAG | {"additionalProperties": True}, '{"a": 1, "b": 2}', True),
+        (FLAG | {"required": ["a", "b"]}, '{"a": 1, "b": 2}', True),
+        ({"type": "object"}, '{"b": 2}', True),
+        ({"allOf": [FLAG, OTHER]}, '{"a": 1, "b": 2}', True),
+        (FLAG | {"anyOf": [OTHER]}, '{"a": 1, "b": 2}', True),
+        (FLAG | {"definitions": [], "$defs": {"unused": OTHER | {"required": True}}}, '{"a": 1}', True),
+        ({"const": FLAG}, json.dumps(FLAG), True),
+    ],
+)
+def test_an_object_gets_only_its_listed_keys_unless_the_schema_speaks_of_others(gpt2, schema, text, is_allowed):
+    matcher = Masks(gpt2, gpt2.vocab_size).matcher(grammar_of({"json_schema": schema}), [gpt2.eos_id])
+    assert matcher.consume_tokens(gpt2.encode(text).tolist()) == is_allowed
+    assert "additionalProperties" not in FLAG
 
 
 def test_the_end_token_waits_until_the_text_matches(model, gpt2):
@@ -77,7 +120,7 @@ def test_added_tokens_match_their_spelling_and_special_ones_never_do(name):
     results = tw.generate(model, tok, ["a"] * len(texts), choices=[[text] for text in texts])
     assert [(result.text, result.finish_reason) for result in results] == [(text, "stop") for text in texts]
     assert max(tw.generate(model, tok, "a", RANDOM, 8, 0, regex="(?s).{99}")[0].token_ids) < tok.vocab_size
-    assert name != "qwen" or results[2].token_ids == tok.encode(texts[2]).tolist()
+    assert name != "qwen" or results[2].token_ids[:-1] == tok.encode(texts[2]).tolist()
 
 
 def test_a_stop_token_that_is_text_never_passes_for_a_complete_output(model, gpt2):
@@ -88,7 +131,8 @@ def test_a_stop_token_that_is_text_never_passes_for_a_complete_output(model, gpt
 
 def test_processed_logprobs_are_those_among_the_allowed_tokens(model, gpt2):
     options = {"choices": ["a", "b"], "logprobs": 5, "logprobs_mode": "processed"}
-    ((best,),) = (result.top_logprobs for result in tw.generate(model, gpt2, "x", RANDOM, **options))
+    ((best, last),) = (result.top_logprobs for result in tw.generate(model, gpt2, "x", RANDOM, **options))
+    assert last == {gpt2.eos_id: 0}
     assert {gpt2.decode(token) for token in best} == {"a", "b"}
     assert sum(2.718281828**value for value in best.values()) == pytest.approx(1)
 

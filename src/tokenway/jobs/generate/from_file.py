@@ -41,7 +41,6 @@ if TYPE_CHECKING:
     from tokenway.text.tokenizer.tokenizer import TokenizerSource
     from tokenway.views.view import View
 
-DEFAULT_NEW_TOKENS = 256
 # In batches. A stretch's last steps run on few rows, so long ones waste less; but a stop loses the current one.
 _STRETCHES = (2, 4, 8, 16)
 _MOST_ROWS_IN_A_BATCH = 256
@@ -100,9 +99,8 @@ def generate_file(
     same file. Memory doesn't grow with the input. docs/generating-files.md has the details.
 
     Args:
-        model, tok, params, seed, json_schema, regex, choices: as in `generate`, one for all records.
+        model, tok, params, max_new_tokens, seed, json_schema, regex, choices: as in `generate`, one for all records.
         inputs: whatever `prepare` reads, or a store of prompts.
-        max_new_tokens: by default the generation config's, or else 256.
         fields: the field that has a role, such as `{"prompt": "body"}`. A record's own grammar has the role
             `json_schema`, `regex` or `choices`.
         ids: also write the prompt's ids and the new ones, as `logprobs` does.
@@ -136,7 +134,6 @@ def generate_file(
             tokenizer,
             params,
             max_new_tokens,
-            DEFAULT_NEW_TOKENS,
             has_grammars=bool(grammar or records.grammar_fields),
             rows_may_fail=skips,
             **cast(JobOptions, own(JobOptions)),

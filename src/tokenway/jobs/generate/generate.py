@@ -66,7 +66,7 @@ def generate(
         prompts, chat, rendered, tools, template_options: as in `encode_prompts`. A `Conversation` is not changed.
         params: one for all prompts, or one for each, in place of the controls in the model's generation config; or a
             dict of changes to those. The model's end tokens always stop a row, besides `stop_token_ids`.
-        max_new_tokens, n: by default the generation config's, or else 64 and 1.
+        max_new_tokens, n: by default the generation config's, or else 256 and 1.
         seed: as in `sample`, where each result is a row.
         stop: strings that end a row, once it has its `min_new_tokens`.
         logprobs: give each token's log-probability, and those of this many best tokens.

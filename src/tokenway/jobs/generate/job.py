@@ -98,7 +98,6 @@ class Job:
         tokenizer: Tokenizer,
         params: RowParams | Controls | None,
         max_new_tokens: int | None,
-        default_new_tokens: int = 64,
         *,
         has_grammars: bool,
         rows_may_fail: bool = False,
@@ -130,7 +129,7 @@ class Job:
         if self.stops and engine.num_beams > 1:
             raise DataError("beam search can't end at stop strings", "Leave them out, or give num_beams=1.")
         self._params = cast(RowParams, params) if changes is None else engine.params(**changes)
-        self._default_new_tokens, self._skips_special_tokens = default_new_tokens, skip_special_tokens
+        self._skips_special_tokens = skip_special_tokens
         self._logprobs = None if logprobs is None else (logprobs, logprobs_mode)
         self._beams = engine.num_beams, options.get("length_penalty"), options.get("early_stopping")
 
@@ -141,7 +140,7 @@ class Job:
     def room(self, ids: Array, params: SamplingParams, grammar: str | None) -> int:
         """The most tokens that a prompt may get. Raises `DataError` for one that can't be continued."""
         self.check_grammar(params, grammar)
-        return self.engine.room(ids, self._max_new_tokens, self._default_new_tokens)
+        return self.engine.room(ids, self._max_new_tokens)
 
     def check_grammar(self, params: SamplingParams, grammar: str | None) -> None:
         if grammar is None:
@@ -228,13 +227,15 @@ class _Row(Request):
         if self.matcher is None:
             return self._stream.stopped_by is not None
         self.matcher.consume_token(token)
-        return self.matcher.is_stopped()  # Only a stop token could follow, which is not worth a forward pass.
+        # The model still draws its stop token, which a training row needs. If a control bans it, the text stands.
+        self.may_fail |= self.matcher.is_stopped()
+        return self.matcher.is_stopped() and not self.matcher.is_accepting()
 
     def result(self) -> Generation:
         self._give(self._stream.finish())
         reason = "stop" if self._stream.stopped_by else self.finish_reason
-        if self.matcher is not None and reason == "stop" and not self.matcher.is_accepting():
-            reason = "error"
+        if self.matcher is not None and (reason == "stop" or self.matcher.is_stopped()):
+            reason = "stop" if self.matcher.is_accepting() else "error"
         return Generation(self._prompt.number, "".join(self._pieces), self.token_ids, reason, self.prompt_ids.tolist())
 
     def _give(self, piece: str) -> None:

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
 _BATCHES_IN_A_WINDOW, _MOST_IN_A_WINDOW = 4, 2048  # More would sort better, but delay the first results.
 _LOOKUP_TOKENS, _DRAFT_MODEL_TOKENS = 10, 4
+_NEW_TOKENS = 256
 
 
 class EngineOptions(TypedDict, total=False):
@@ -98,7 +99,7 @@ class Engine:
         samples = bool(self._config.do_sample) and self.num_beams == 1
         return generation_config.params_from_config(self._config, changes, samples=samples)
 
-    def room(self, prompt_ids: Array, max_new_tokens: int | None, default: int = 64) -> int:
+    def room(self, prompt_ids: Array, max_new_tokens: int | None) -> int:
         """The most tokens that a prompt can get: by the argument or else the config, within the model's positions."""
         forward, config, length = self._forward, self._config, len(prompt_ids)
         forward.check_ids(prompt_ids)
@@ -107,7 +108,7 @@ class Engine:
             raise DataError(cause, "Shorten it.")
         used = 1 if forward.is_seq2seq else length
         if max_new_tokens is None:
-            max_new_tokens = config.max_new_tokens or (config.max_length - used if config.max_length else default)
+            max_new_tokens = config.max_new_tokens or (config.max_length - used if config.max_length else _NEW_TOKENS)
             if max_new_tokens < 1:
                 cause = f"it has {length:,} tokens, and the generation config has max_length={config.max_length}"
                 raise DataError(cause, "Give max_new_tokens.")
