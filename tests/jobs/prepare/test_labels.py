@@ -1,8 +1,11 @@
 """A label keeps its meaning, and two numberings never meet unnoticed."""
 
+import json
+
 import datasets
 import numpy as np
 import pytest
+import tokenizers
 
 import tokenway as tw
 from tests.jobs.prepare.test_reruns import labelled
@@ -29,6 +32,9 @@ def prepare(tmp_path, gpt2):
         (["EU", "NA"], {"classes": ["EU", "NA"]}, ("EU", "NA"), [0, 1]),
         (["+", "-"], {}, ("+", "-"), [0, 1]),
         ([1, -1], {"classes": ["-1", "1"]}, ("-1", "1"), [1, 0]),
+        ([1, -1], {"classes": ["0", "1"]}, ("0", "1"), [1, -100]),
+        ([0, 1, -1, -1, -1], {"classes": ["bad", "good"]}, ("bad", "good"), [0, 1, -100, -100, -100]),
+        ([0, 1, 2], {"classes": ["2", "1", "0"]}, ("2", "1", "0"), [2, 1, 0]),
         (["TRUE", "false", "half-true", True], {}, ("false", "half-true", "true"), [2, 0, 1, 2]),
         (["True", False, 1], {}, None, [1, 0, 1]),
         ([True, 0], {"classes": ["true", "false"]}, ("true", "false"), [0, 1]),
@@ -121,3 +127,37 @@ def test_a_split_that_lacks_a_class_is_not_scored_as_if_it_had_all(tmp_path, pre
     np.save(tmp_path / "out/input_ids_0_0.npy", np.eye(3, dtype=np.float32)[[0, 2]])
     with pytest.raises(tw.DataError, match="the model has 3 classes and these rows name 2"):
         tw.score(tmp_path / "export", tmp_path / "out", num_classes=3)
+
+
+@pytest.mark.parametrize(("labels", "classes"), [([1, -1], ["bad", "good"]), ([1, 0, -1] * 3, ["bad", "fair", "good"])])
+def test_naming_the_classes_does_not_make_minus_one_a_missing_label(prepare, labels, classes):
+    with pytest.raises(tw.DataError, match="give --classes=-1,"):
+        prepare(records(labels), classes=classes)
+
+
+def test_classes_are_to_be_given_as_the_input_spells_them(prepare):
+    with pytest.raises(tw.DataError, match="as the input spells them"):
+        prepare(records(["bad"]), classes=["BAD", "GOOD"])
+
+
+@pytest.mark.parametrize(
+    ("of_model", "labels", "options", "classes", "expected", "said"),
+    [
+        (["NO", "MAYBE", "YES"], ["yes", "no", "maybe"], {}, ("no", "maybe", "yes"), [2, 0, 1], "order of the model"),
+        (["NO", "MAYBE", "YES"], ["yes", "maybe"], {}, ("NO", "maybe", "yes"), [2, 1], "order of the model"),
+        (["NO", "YES"], ["good", "poor"], {}, ("good", "poor"), [0, 1], "from 0: NO, YES"),
+        (["NO", "YES"], ["no", "yes"], {"classes": ["yes", "no"]}, ("yes", "no"), [1, 0], "from 0: NO, YES"),
+        (["NO", "YES"], [1, 0], {}, None, [1, 0], "from 0: NO, YES"),
+        (["b", "a", "B"], ["a", "b"], {}, ("a", "b"), [0, 1], "from 0: b, a, B"),
+        (["LABEL_0", "LABEL_1"], ["b", "a"], {}, ("a", "b"), [1, 0], "2 classes: a, b\nRead"),
+    ],
+    ids=str,
+)
+def test_a_classifier_numbers_the_classes(tmp_path, capsys, of_model, labels, options, classes, expected, said):
+    model = tmp_path / "model"
+    model.mkdir()
+    tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0}, "?")).save(str(model / "tokenizer.json"))
+    (model / "config.json").write_text(json.dumps({"id2label": dict(reversed(list(enumerate(of_model))))}))
+    store = tw.prepare(records(labels), tmp_path / "store", model, **options)
+    assert (store.classes, numbers(store)) == (classes, expected)
+    assert said in capsys.readouterr().err

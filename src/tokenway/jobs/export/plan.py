@@ -54,5 +54,8 @@ def _refuse_long_rows(store: Store, sizes: Array, rows: Array, length: int) -> N
     if (too_long := rows[sizes[rows] > length]).size:
         row = too_long[0]
         cause = f"it has {sizes[row]:,} tokens, over {length:,} (rows that are too long: {len(too_long):,})"
-        remedy = "Raise length, or choose an overflow rule: drop, truncate, cut or (for text) split."
+        remedy = (
+            f"Raise length to {sizes[too_long].max()}, "
+            "or choose an overflow rule (--overflow): drop, truncate, cut or (for text) split."
+        )
         raise DataError(cause, remedy, f"{store.path}, row {row}")

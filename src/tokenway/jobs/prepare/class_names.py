@@ -1,4 +1,4 @@
-"""The names that a dataset records for its numbered classes, as a `ClassLabel`."""
+"""The names that a dataset records for its numbered classes, as a `ClassLabel`, and a model as `id2label`."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from tokenway.sources.readers.objects import Given
 from tokenway.sources.readers.tables import features_of
 from tokenway.sources.roles import lookup
 from tokenway.store.native.manifest import Manifest
+from tokenway.text.tokenizer.files import MODEL_CONFIG, Files, parse_file
 
 _RENUMBER = "Renumber one of them, as with a Dataset's align_labels_with_mapping."
 
@@ -62,6 +63,23 @@ def find_class_names(given: Given, keys: Mapping[str, str], base: Manifest | Non
         cause = f"the dataset's classes are {brief(found.names)}, but the store has only numbers"
         raise DataError(cause, "Prepare the store again, with classes (--classes) that say what its numbers mean.")
     return found
+
+
+def classes_of_model(files: Files) -> tuple[str, ...]:
+    """In the order of its outputs. Empty unless the config among a tokenizer's `files` names two or more."""
+    by_number = parse_file(files, MODEL_CONFIG).get("id2label")
+    if not isinstance(by_number, dict) or by_number.keys() != set(map(str, range(len(by_number)))):
+        return ()
+    names = tuple(str(by_number[str(number)]) for number in range(len(by_number)))
+    are_placeholders = all(name.startswith("LABEL_") for name in names)
+    return () if are_placeholders or len(names) < 2 else names
+
+
+def in_order_of_model(classes: tuple[str, ...], of_model: Sequence[str]) -> tuple[str, ...]:
+    """The model's classes, if `classes` are among them in any letter case. Those keep their own spelling."""
+    spellings = {name.casefold(): name for name in classes}
+    ordered = tuple(spellings.get(name.casefold(), name) for name in of_model)
+    return ordered if set(classes) <= set(ordered) and len(set(ordered)) == len(ordered) else classes
 
 
 def _stored_tables(base: Manifest | None, locator: Locator) -> Iterator[Input]:

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 
 from tokenway.core.errors import DataError
 from tokenway.jobs.prepare import rerun
-from tokenway.jobs.prepare.class_names import ClassNames, find_class_names
+from tokenway.jobs.prepare.class_names import ClassNames, classes_of_model, find_class_names
 from tokenway.jobs.prepare.collect import ChangedError, Collector
 from tokenway.jobs.prepare.encoders.table import encoder_for
 from tokenway.jobs.prepare.learning import Learner
@@ -164,6 +164,8 @@ class Job:
         recognised = _recognised(recipe, list(collected.ignored))
         if self._checks_spellings:
             recognised["rare_spellings"] = True
+        if recipe.schema.rules.has_classes and (of_model := classes_of_model(self._tokenizer.files)):
+            recognised["model_classes"] = of_model
         if self._request.where:
             recognised["filtered"] = collected.filtered
         return Manifest(

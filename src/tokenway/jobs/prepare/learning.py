@@ -9,7 +9,7 @@ from collections.abc import Mapping
 
 from tokenway.core.errors import DataError
 from tokenway.core.files.locations import Location
-from tokenway.jobs.prepare.class_names import ClassNames
+from tokenway.jobs.prepare.class_names import ClassNames, classes_of_model, in_order_of_model
 from tokenway.jobs.prepare.encoders.table import encoder_for
 from tokenway.jobs.prepare.settings import Recipe, Request, Start
 from tokenway.jobs.prepare.shard import ShardJob
@@ -21,7 +21,7 @@ from tokenway.rows.overflow import check_rule
 from tokenway.rows.schema import Schema
 from tokenway.sources.readers.plan import Plan
 from tokenway.sources.shapes.kept import SPELLINGS, Kept, column_name
-from tokenway.sources.shapes.labels import SeenLabels
+from tokenway.sources.shapes.labels import SeenLabels, may_name_signs
 from tokenway.store.columns.layout import UINT16_VOCABULARY
 from tokenway.store.native.manifest import ROW_FACTS, Manifest
 from tokenway.text.tokenizer.tokenizer import Tokenizer
@@ -51,8 +51,11 @@ class Learner:
             else None
         )
         survey = Survey(self._keep, layout.untyped if layout else (), check=check)
-        if survey.kept or survey.dtypes or self._learns_classes:
+        may_lose_a_class = start.numbering == "given" and self._has_one_label and may_name_signs(classes or ())
+        if survey.kept or survey.dtypes or self._learns_classes or may_lose_a_class:
             self._fill(survey, self._plan)
+        if may_lose_a_class:
+            self._check_negatives(survey.labels)
         if self._learns_classes:
             others = Survey((), check=check)
             self._fill(others, other_splits)
@@ -62,6 +65,8 @@ class Learner:
                 kind = "regression"
             elif classes is None:
                 self._check_negatives(survey.labels)
+            else:
+                classes = in_order_of_model(classes, classes_of_model(tokenizer.files))
         if KINDS[kind].has_classes and classes is None:
             classes = layout.recorded.classes if layout and layout.recorded else self._class_names.classes
         if classes is None and start.class_count:
@@ -113,7 +118,7 @@ class Learner:
 
     def _check_negatives(self, labels: SeenLabels) -> None:
         if self._has_one_label and not self._start.layout:  # Ready-made labels are stored as they are.
-            labels.check_negatives()
+            labels.check_negatives(self._request.classes)
 
     def _fill(self, survey: Survey, plan: Plan) -> None:
         look = functools.partial(survey.of_shard, self._request, self._start)

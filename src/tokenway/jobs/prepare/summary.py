@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from tokenway.core.files.locations import printable
@@ -33,9 +33,20 @@ def _recognised(store: Store) -> Iterator[str]:
         yield "These are bare strings, so no chat template was applied; --chat applies it."
     if kept := [f"{name} as {form}" for name, (form, _) in found.get("kept", {}).items() if form]:
         yield f"Kept {', '.join(kept)}."
-    if classes := store.classes:
-        shown = [*classes[:_MOST_CLASSES], "..."] if len(classes) > _MOST_CLASSES else classes
-        yield f"{len(classes):,} classes: {', '.join(shown)}"
+    yield from _classes(store.classes or (), found.get("model_classes", ()))
+
+
+def _classes(classes: Sequence[str], of_model: Sequence[str]) -> Iterator[str]:
+    agree = [*map(str.casefold, classes)] == [*map(str.casefold, of_model)]
+    if classes:
+        yield f"{len(classes):,} classes{', in the order of the model' if agree else ''}: {_shown(classes)}"
+    if of_model and not agree:
+        yield f"The model's classes are, from 0: {_shown(of_model)}"
+        yield "  If the labels mean the same in another order, list them in the model's with --classes."
+
+
+def _shown(classes: Sequence[str]) -> str:
+    return ", ".join([*classes[:_MOST_CLASSES], "..."] if len(classes) > _MOST_CLASSES else classes)
 
 
 def _counted(store: Store) -> Iterator[str]:

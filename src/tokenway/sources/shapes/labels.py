@@ -149,19 +149,27 @@ class SeenLabels:
         _check_distinct(classes)
         return classes
 
-    def check_negatives(self) -> None:
-        """-1 marks a row that has no label, but it is a class of its own in -1 and 1, or in -1, 0 and 1."""
+    def check_negatives(self, names: Sequence[str] | None = None) -> None:
+        """-1 marks a row that has no label, but it is a class of its own in -1 and 1, or in -1, 0 and 1.
+
+        `names` are the caller's for the numbers from 0. With too few of them for -1 to have one, it is a mark.
+        """
         numbers = self._numbers()
         numbers.pop(IGNORE, None)
         is_common = numbers[-1] >= max(_LEAST_OF_A_CLASS, _SHARE_OF_A_CLASS * numbers.total())
         is_sign = numbers.keys() == {-1, 1} or (numbers.keys() == {-1, 0, 1} and is_common)
-        if is_sign or min(numbers, default=0) < -1:
+        if (is_sign or min(numbers, default=0) < -1) and (not names or len(numbers) <= len(names)):
             listed = ",".join(map(str, sorted(numbers)[:20]))
             remedy = f"If they are, give --classes={listed}. If -1 means no label, list only the others."
             raise DataError("the labels that are below 0 may or may not be classes", remedy)
 
     def _numbers(self) -> Counter[int]:
         return Counter({label: count for label, count in self._counts.items() if isinstance(label, int)})
+
+
+def may_name_signs(classes: Sequence[str]) -> bool:
+    """Whether these could be meant as names for -1 and 1, or for -1, 0 and 1."""
+    return len(classes) in (2, 3) and all(isinstance(as_number(name), str) for name in classes)
 
 
 def _is_mark(label: Label, names: Collection[Label]) -> bool:
@@ -187,7 +195,7 @@ class ClassNumbers(dict[Label, int]):
     ) -> None:
         super().__init__()
         self._classes, self._may_be_missing = classes, may_be_missing
-        self._takes_all = numbering == "unsettled"
+        self._numbering = numbering
         for number, name in enumerate(classes or ()):
             label = _name_of_truth(name) or as_number(name.strip())
             if isinstance(label, str) or (isinstance(label, int | float) and numbering != "recorded"):
@@ -201,7 +209,7 @@ class ClassNumbers(dict[Label, int]):
         return self[label]
 
     def _number_of(self, label: Label) -> int:
-        if self._takes_all:
+        if self._numbering == "unsettled":
             return 0
         if self._may_be_missing and _is_mark(label, self):
             return IGNORE
@@ -219,4 +227,6 @@ class ClassNumbers(dict[Label, int]):
         remedy = suggest(label, self._classes[:50])
         if type(label) is not str:
             remedy += " For a number to be a class, or a place among them, list them with classes (--classes)."
+        elif self._numbering == "given":
+            remedy += " Or give all the classes as the input spells them (--classes)."
         raise DataError(f"the label {brief(label)} is not one of the classes", remedy)
