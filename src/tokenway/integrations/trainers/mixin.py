@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Literal, TypeGuard
 from tokenway.batching.loader import LoaderOptions
 from tokenway.core.errors import DataError, check_int, check_mapping, check_options
 from tokenway.integrations.trainers.loader import TrainerLoader
+from tokenway.integrations.trainers.tokenizer import TrainerTokenizer
 from tokenway.integrations.transformers.private import EpochPlan, TrainerHooks
 from tokenway.integrations.trl import trainers as trl
 from tokenway.integrations.trl.private import TrlHooks, logits_for_labels_only, masks_past_the_token_count, stand_in_for
@@ -41,7 +42,8 @@ class TrainerMixin(TrainerHooks, TrlHooks):
 
     The trainer's own arguments set the batch size, the seed and the accumulation. Each checkpoint holds the loader's
     state, so a resume goes on with the very next rows, at any world size. Packs are tried on the model before its first
-    step. Any other dataset is left to the trainer.
+    step. The trainer's tokenizer must agree with the stores' ids, and is saved with the chat template that they used.
+    Any other dataset is left to the trainer.
 
     Args:
         train_dataset: a store or a view. Give it by keyword.
@@ -72,6 +74,8 @@ class TrainerMixin(TrainerHooks, TrlHooks):
         self._evaluated: TrainerLoader | None = None
         self._before_step: tuple[int, Mapping[str, object]] | None = None
         self._at_start: tuple[int, Mapping[str, object] | None] = (0, None)  # The steps done, and the state.
+        if isinstance(train_dataset, str | Path):
+            raise DataError("train_dataset is a path", "Give tw.Store.open(path), or tw.prepare's result.")
         if _is_ours(train_dataset):
             for name in ("data_collator", "formatting_func"):
                 if kwargs.get(name) is not None:
@@ -83,6 +87,7 @@ class TrainerMixin(TrainerHooks, TrlHooks):
         if train_dataset is not None:
             kwargs["train_dataset"] = train_dataset
         super().__init__(*args, **kwargs)
+        self._saved_tokenizer = TrainerTokenizer(self.processing_class)
 
     def trace(self, step: int) -> list[TracedRow]:
         """The rows behind the loss that was logged at `step`, each with its source, file and line.
@@ -172,6 +177,9 @@ class TrainerMixin(TrainerHooks, TrlHooks):
     def _make_loader(self, rows: View | MappedRows, purpose: Literal["train", "evaluate", "predict"]) -> TrainerLoader:
         args, view, is_training = self.args, as_view(rows), purpose == "train"
         self._check_setup(view, is_training)
+        self._saved_tokenizer.check_ids(view)
+        if is_training:
+            self._saved_tokenizer.take_template(view)
         scores_rows = bool(self._trl and self._trl.scores_rows)
         tensor_ranks = self.get_tp_size()
         loader = TrainerLoader(
