@@ -38,6 +38,13 @@ def test_one_error_in_two_rows_is_a_half(tmp_path):
     assert tw.score(*folders, positive="a")["f1"] == 2 / 3
 
 
+@pytest.mark.parametrize("names", [("1", "0"), ("1", "-1"), ("Yes", "No"), ("positive", "negative"), ("true", "false")])
+def test_f1_is_of_the_class_that_says_yes_whatever_its_number(tmp_path, names):
+    folders = run_model(tmp_path, "classification", [0, 1], np.eye(2)[[0, 0]], classes=names, batch_size=1)
+    report = tw.score(*folders)
+    assert (report["positive_class"], report["f1"]) == (names[0], 2 / 3)
+
+
 def test_many_classes_through_buckets_and_a_shuffle(tmp_path):
     generator, names = np.random.default_rng(0), tuple("abcde")
     labels = generator.integers(0, 5, 61)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import re
 import string
@@ -15,6 +16,7 @@ from tokenway.core.ragged import Array, Ragged
 
 # The L and U of BILOU, and the M of BMES, are other letters for E, S and I.
 _TAG = re.compile(r"([BIESLUM])(?:[-_](.*))?", re.DOTALL)
+_POSITIVE_NAMES = ("true", "yes", "positive", "pos", "+")
 _ARTICLE = re.compile(r"\b(?:a|an|the)\b")
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 
@@ -63,6 +65,13 @@ class Scores(TypedDict, total=False):
     exact_match: float
     unanswerable: int
     unanswerable_accuracy: float
+
+
+def positive_class(names: Sequence[str]) -> int:
+    """The number of the class that says yes. Names decide where they can, since fairseq numbers them by frequency."""
+    with contextlib.suppress(ValueError):
+        return int(np.argmax([float(name) for name in names]))
+    return next((number for number, name in enumerate(names) if name.lower() in _POSITIVE_NAMES), 1)
 
 
 def classification(labels: Array, predicted: Array, names: Sequence[str], positive: int) -> Scores:
@@ -139,7 +148,7 @@ def regression(labels: Array, predicted: Array) -> Scores:
     }
 
 
-def tagging(labels: Ragged, predicted: Ragged, names: Sequence[str]) -> Scores:
+def tagging(labels: Ragged, predicted: Ragged, names: Sequence[str], positive: int) -> Scores:
     """By CoNLL's rules: an entity counts if its type and both its ends are right, and a stray `I-` starts one."""
     report: Scores = {
         "words": len(labels.values),
@@ -147,7 +156,7 @@ def tagging(labels: Ragged, predicted: Ragged, names: Sequence[str]) -> Scores:
     }
     matches = [_TAG.fullmatch(name) for name in names]
     if not any(match and (match[2] or match[1] == "B") for match in matches):  # Parts of speech, or unnamed tags.
-        return report | classification(labels.values, predicted.values, names, 1)
+        return report | classification(labels.values, predicted.values, names, positive)
     roles, entity_names = zip(*map(_role_and_type, names), strict=True)
     types, type_of = np.unique(entity_names, return_inverse=True)
     true, found = (_entities(tags, np.array(roles), type_of) for tags in (labels, predicted))

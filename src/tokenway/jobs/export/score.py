@@ -76,7 +76,8 @@ def score(
         dtype: of `.bin` outputs.
         output: which of the model's outputs holds the logits. Those of answers' ends are the next.
         num_classes: the width of the logits, where the model has classes that the store doesn't show.
-        positive: the class whose `f1` is given, of two: its name or number. By default class 1.
+        positive: the class whose `f1` is given, of two: its name or number. By default the one that is named
+            `true`, `yes` or `positive`, or whose name is the larger number; else class 1.
         max_answer_length: the most tokens in a predicted answer.
         storage_options: as in `prepare`, where a folder or `predictions` is a URL.
     """
@@ -237,12 +238,12 @@ def _measure(
         return metrics.multi_label(labels.values.reshape(shape), predicted.values.reshape(shape), names)
     if predicted.values.min() < 0:
         raise DataError("the output for some word is not a number", "Check the model's precision and the dtype.")
-    if task.is_per_token and not task.is_step:
-        return metrics.tagging(labels, predicted, names)
     if isinstance(positive, str):
         check_choice("positive", positive, names)
         positive = names.index(positive)
-    number = 1 if positive is None else check_int("positive", positive, 0, len(names) - 1)
+    number = metrics.positive_class(names) if positive is None else check_int("positive", positive, 0, len(names) - 1)
+    if task.is_per_token and not task.is_step:
+        return metrics.tagging(labels, predicted, names, number)
     steps = Scores(steps=len(labels.values)) if task.is_step else Scores()
     return steps | metrics.classification(labels.values, predicted.values, names, number)
 
