@@ -163,6 +163,18 @@ def test_a_state_from_before_sources_were_saved_loads_and_can_be_saved_again():
         run(new, 0, bare, remix=True)
 
 
+def test_a_run_on_packs_of_a_mix_is_told_the_form_that_goes_on():
+    old, new = tw.pack(tw.mix(sources(0, 1)), 16), tw.pack(*sources(2), 16)
+    first, saved = run(old, 1, batch_size=2)
+    for refused in (tw.pack(tw.mix(sources(0, 1, 2)), 16), tw.mix([tw.pack(rows, 16) for rows in sources(0, 1)])):
+        with pytest.raises(tw.DataError, match=r"mix\(\[pack\(old_mix\), pack\(new\)\]\)"):
+            run(refused, 0, saved, remix=True)
+    rest, _ = run(tw.mix([old, new]), len(old) + len(new) - 2, saved, remix=True, batch_size=1)
+    tokens = flat(flat(first + rest))
+    old_tokens = [token for token in tokens if token < 2 * SOURCE_TOKENS]
+    assert len(tokens) > len(old_tokens) >= old.tokens == len(set(old_tokens[: old.tokens]))
+
+
 def test_a_remixed_state_is_pinned():
     state = json.loads((Path(__file__).parents[2] / "fixtures/remixed/state.json").read_text())
     assert run(tw.mix(sources(2, 1)), 1, state, batch_size=2, group_by_length=4)[0] == [
@@ -176,7 +188,7 @@ def test_a_remixed_state_is_pinned():
         ({}, tw.mix(sources(0, 2)), {"remix": False}, "give remix=True"),
         ({}, tw.mix(sources(0, 2)), {"seed": 1}, "saved with seed 0"),
         ({}, tw.mix(sources(0, 2)), {"shuffle_block": 8}, "saved with order"),
-        ({}, tw.pack(tw.mix(sources(0, 2)), 8), {}, "of the sources, not of the mix"),
+        ({}, tw.pack(tw.mix(sources(0, 2)), 8), {}, "pack inside it"),
         ({"accumulation": 2}, tw.mix(sources(0, 2)), {"accumulation": 2}, "within an optimizer step"),
         ({"order": "megatron-cyclic"}, tw.mix(sources(0, 2)), {"order": "megatron-cyclic"}, "no place"),
     ],

@@ -16,6 +16,11 @@ from tokenway.views.view import View
 if TYPE_CHECKING:
     from tokenway.batching.order.state import State
 
+_AS_ONE_SOURCE = (
+    "If the run was on packs, windows or a slice of a mix, keep those rows unchanged as one source, "
+    "and add others beside them: mix([pack(old_mix), pack(new)])."
+)
+
 
 def sources_now(given: Mix, arranged: Mix, order: Order, epoch: int, position: int) -> tuple[SourceState, ...]:
     """Each source of a mix, at a position of the order that loads it as `arranged`."""
@@ -28,7 +33,7 @@ def remix_from(
 ) -> Remix:
     """How `mix` goes on from a state that was saved with other rows."""
     if not isinstance(mix, Mix):
-        remedy = "Give a mix, even of one source. Make packs, windows and slices of the sources, not of the mix."
+        remedy = f"Give a mix, even of one source, and pack inside it: mix([pack(a), pack(b)]). {_AS_ONE_SOURCE}"
         raise DataError("remix=True needs rows that come straight from mix", remedy)
     if saved.megatron:
         raise DataError("megatron-cyclic leaves no place in each source to go on from", "Start afresh.")
@@ -51,8 +56,7 @@ def _source_alone(saved: State, mix: Mix, settings: OrderSettings, describe: Cal
     source = next((one for one in mix.sources if one.fingerprint == saved.data and not isinstance(one, Mix)), None)
     if source is None:
         remedy = (
-            "Packs, windows and slices of a mix can't be remixed. If release 0.1.0 saved the state from a mix, "
-            "load it with that mix and save it again."
+            f"{_AS_ONE_SOURCE} If release 0.1.0 saved the state from a mix, load it with that mix and save it again."
         )
         raise DataError("the state lists no sources, and its rows are not a source of this mix", remedy)
     order = Order(describe(source), dataclasses.replace(settings, group_by_length=saved.group, drop_last=False))
