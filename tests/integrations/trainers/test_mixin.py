@@ -5,15 +5,18 @@ import itertools
 import json
 
 import datasets
+import fsspec
 import numpy as np
 import pytest
 import transformers as hf
 import trl
 
 import tokenway as tw
+from benchmarks.cold import write_documents
 from tests.integrations.trainers.tiny import EOS, ids_seen, logged, model, rows_seen, spelt, tokenizer, trained, trainer
 from tests.made_up import made_up, numbered, schema_for, two_sources
 from tests.stores import write_store
+from tokenway.core.files.urls import Url
 
 CHATS = made_up("chat", 22)
 IN_ORDER = {"train_sampling_strategy": "sequential", "gradient_accumulation_steps": 2, "num_train_epochs": 2}
@@ -248,3 +251,18 @@ def test_a_resume_under_another_mix_in_blocks_and_the_rows_of_a_logged_step(tmp_
         assert [row.read()["input_ids"][0] for row in made.trace(step)] == seen[8 * step - 8 : 8 * step]
     with pytest.raises(tw.DataError, match="step"):
         second.trace(3)
+
+
+@pytest.mark.parametrize("make", [lambda rows: rows, tw.pack, tw.windows, lambda rows: tw.mix([tw.windows(rows)])])
+def test_an_evaluation_set_may_be_larger_than_its_cache(tmp_path, monkeypatch, make):
+    local, memory = write_documents(tmp_path / "store", 3, 1000), fsspec.filesystem("memory")
+    memory.put(str(local.path), url := f"memory://{tmp_path.name}", recursive=True)
+    rows = make(tw.Store.open(url, cache=tmp_path / "cache", cache_bytes=local.tokens // 2))
+    made, sizes, read_range = trainer(hf.Trainer, tmp_path, None), [], Url.read_range
+    monkeypatch.setattr(Url, "read_range", lambda url, a, b: (sizes.append(b - a), read_range(url, a, b))[1])
+    assert sum(batch.lengths.sum() for batch in made.get_eval_dataloader(rows)) == make(local).tokens
+    assert sum(sizes) < 4 * local.tokens  # Twice the store's bytes.
+    if not isinstance(rows, tw.Store):
+        with pytest.raises(tw.DataError, match="Predict on the store itself"):
+            made.predict(rows)
+    memory.rm(url, recursive=True)

@@ -51,16 +51,25 @@ def _demands(view: View) -> list[_Demand]:
     return demands
 
 
+def _overloads(view: View, is_shuffled: bool) -> Iterator[tuple[_Demand, int, int]]:
+    """Each cache that is too small for scattered reads, with the bytes read and a `shuffle_block` that fits."""
+    if is_shuffled or view.form.has_packs or view.form.changes_by_epoch:
+        for demand in _demands(view):
+            size = min(demand.size, int(len(view) * demand.row_bytes))
+            if size > _USABLE * demand.cache_bytes:
+                yield demand, size, max(int(demand.cache_bytes / 4 / demand.row_bytes), 1)
+
+
+def block_to_read_in_order(view: View) -> int | None:
+    """The `shuffle_block` that these rows need even if they are not shuffled. None if they need none."""
+    return min((block for _, _, block in _overloads(view, is_shuffled=False)), default=None)
+
+
 def check_cache(view: View, order: Order) -> None:
     """Refuse an order under which the same data would be downloaded again and again."""
-    is_shuffled = order.shuffle_seed is not None or (order.megatron and order.megatron.is_cyclic)
-    if not (is_shuffled or view.form.has_packs or view.form.changes_by_epoch):
-        return
-    for demand in _demands(view):
-        room, size = _USABLE * demand.cache_bytes, min(demand.size, int(len(view) * demand.row_bytes))
-        if size <= room:
-            continue
-        block = max(int(demand.cache_bytes / 4 / demand.row_bytes), 1)
+    is_shuffled = order.shuffle_seed is not None or bool(order.megatron and order.megatron.is_cyclic)
+    for demand, size, block in _overloads(view, is_shuffled):
+        room = _USABLE * demand.cache_bytes
         if not order.block:
             cause = (
                 f"a full shuffle of {size:,} bytes would download them again and again, "

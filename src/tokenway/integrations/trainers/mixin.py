@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal, TypeGuard
 
 from tokenway.batching.loader import LoaderOptions
+from tokenway.batching.order.ahead import block_to_read_in_order
 from tokenway.core.errors import DataError, check_int, check_mapping, check_options
 from tokenway.integrations.trainers.loader import TrainerLoader
 from tokenway.integrations.trainers.tokenizer import TrainerTokenizer
@@ -123,6 +124,9 @@ class TrainerMixin(TrainerHooks, TrlHooks):
         self._evaluated = None
         if not _is_ours(test_dataset):
             return super().get_test_dataloader(test_dataset)
+        if block_to_read_in_order(as_view(test_dataset)):  # Regrouped rows would not be those that the caller holds.
+            cause = "these rows are read from all over a store that is larger than its cache"
+            raise DataError(cause, "Predict on the store itself or on windows(shuffle=False), or raise cache_bytes.")
         return self._in_order(self._make_loader(test_dataset, "predict"))
 
     def get_resumed_dataloader(self, dataloader: object, num_batches: int) -> object:
@@ -182,18 +186,23 @@ class TrainerMixin(TrainerHooks, TrlHooks):
             self._saved_tokenizer.take_template(view)
         scores_rows = bool(self._trl and self._trl.scores_rows)
         tensor_ranks = self.get_tp_size()
+        options = self._loader_options(purpose)
+        # trl has KTO's rows shuffled beforehand, and asks for `sequential` only to keep its mismatched answers.
+        shuffle = args.train_sampling_strategy != "sequential" or self._trl is trl.KTO
+        if not is_training:  # Only for the cache's sake are packs and windows made again, of neighbours.
+            options["shuffle_block"] = block_to_read_in_order(view)
+            shuffle = options["shuffle_block"] is not None
         loader = TrainerLoader(
             view,
             self._batch_size_in_use() if is_training else args.eval_batch_size,
-            # trl has KTO's rows shuffled beforehand, and asks for `sequential` only to keep its mismatched answers.
-            shuffle=args.train_sampling_strategy != "sequential" or self._trl is trl.KTO,
+            shuffle=shuffle,
             seed=args.seed if args.data_seed is None else args.data_seed,
             rank=args.process_index // tensor_ranks,
             world_size=args.world_size // tensor_ranks,
             drop_last=args.dataloader_drop_last and is_training,
             return_tensors="pt",
             pin_memory=args.dataloader_pin_memory,
-            **self._loader_options(purpose),
+            **options,
         )
         if loader.is_packed and args.n_gpu > 1:
             raise DataError("nn.DataParallel would tear a packed batch apart", "Launch with torchrun, or don't pack.")
@@ -214,8 +223,6 @@ class TrainerMixin(TrainerHooks, TrlHooks):
         if self._trl is trl.SFT and args.padding_free:
             options["layout"] = "flat"
         options |= self._options
-        if purpose != "train":  # It would make other packs and windows than those that were given.
-            options["shuffle_block"] = None
         if options.get("layout") == "megatron":
             raise DataError("a transformers model can't take the megatron layout", "Use 'padded' or 'flat'.")
         if purpose == "predict":  # Predictions are gathered line by line.
