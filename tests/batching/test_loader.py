@@ -87,7 +87,9 @@ def contents(epoch):
     ]
 
 
-@pytest.mark.parametrize("options", [{}, {"group_by_length": 8}, {"mlm_probability": 0.5, "special_ids": []}])
+@pytest.mark.parametrize(
+    "options", [{}, {"group_by_length": 8}, {"mlm_probability": 0.5, "special_ids": [], "packing": "mask"}]
+)
 def test_resuming_through_views_at_every_step_of_a_later_epoch(options, tmp_path):
     store = write_store(tmp_path, made_up("text", 12), schema_for("text", mask_id=1))
     rows = tw.mix([tw.pack(store, 16), tw.windows(store, 16)], size=19)

@@ -105,6 +105,7 @@ class Data:
         return {
             "extras": [name for name, (_, column) in self.fields.items() if column.is_extra],
             "pad_values": {name: column.pad for name, (_, column) in self.fields.items()},
+            "model": {"model_type": "bert"} if self.kind == "tagging" else None,
         }
 
 
@@ -132,7 +133,7 @@ def check_batch(data, batch):
         if ids is None:
             assert not batch["negative_counts"].any()
             continue
-        found.append(ids[ids > 0])
+        found.append(ids[(ids > 0) & (batch.lengths[..., None] > 0 if ids.ndim == 3 else True)])
         for column in data.columns:
             values = batch[prefix + column.name]
             assert (prefix + column.name in batch) != column.is_extra
@@ -173,7 +174,7 @@ def test_values_stay_beside_their_tokens_and_every_token_is_kept_or_counted(name
                 options |= {"length": LIMIT, "overflow": rule}
             kept = []
             for rank in range(layout.get("cp_size", 1)):
-                loader = tw.Loader(view, 3, fill=True, cp_rank=rank, **options)
+                loader = tw.Loader(view, 3, fill=rules.can_ignore_row, cp_rank=rank, **options)
                 kept += [token for batch in loader for token in check_batch(data, batch)]
             assert len(set(kept)) == len(kept) and set(kept) <= set(data.tokens)
             assert len(kept) + loader.losses.tokens + last_label == len(data.tokens)

@@ -79,7 +79,7 @@ class Loader(Cursor, Generic[ArrayT]):
 
     Iterating gives the rest of the current epoch, and iterating again gives the next. Every row comes once an epoch and
     every rank gets the same number of batches: the last step is spread over the ranks, and a rank left with nothing
-    gets one filler row with no trained token.
+    gets one filler row. That is padding with no trained token or, where no label is ignored, a copy of a real row.
 
     Args:
         rows: a store, a view, or a list of dicts as `collate` takes, with one sequence of ids each.
@@ -245,7 +245,8 @@ class Loader(Cursor, Generic[ArrayT]):
         optimizer_steps = np.append(steps.rows.offsets[: -1 : self._accumulation], steps.rows.offsets[-1])
         items = sum_by(self._collator.count(view, steps.rows.values, epoch), optimizer_steps).tolist()
         own = self._own_rows(steps)
-        pieces, rows = self._collator.locate(view, own.values, epoch)
+        spares = None if self._collator.can_ignore_row else np.roll(steps.rows[len(steps.ends) - 1], -self.rank)
+        pieces, rows = self._collator.locate(view, own.values, epoch, spares)
         fetch(pieces)
         return _Located(steps.ends, items, own.offsets.tolist(), pieces, rows)
 

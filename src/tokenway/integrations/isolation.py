@@ -64,7 +64,7 @@ def check_isolation(
     # Which tokens would be masked doesn't matter here.
     schema = Schema(kind, dict(KINDS[kind].fields), mask_id=0, vocab_size=2, special_ids=(0,))
     form = Form(is_packed=True, has_packs=True)
-    unnamed = Collator(schema, form, settings)
+    unnamed = Collator(schema, form, settings | {"position_offset": options.get("position_offset") or 0})
     assert unnamed.packing
     probe = Probe(model, options.get("length"))
     try:

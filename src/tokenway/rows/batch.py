@@ -63,7 +63,8 @@ class Batch(dict[str, ArrayT]):
     Attributes:
         rows: int64 `[B]`, each row's index in what the loader was given; -1 for filler.
         lengths: int64 `[B]`, each row's length without padding. Unpacked pairs have `[2B]`: chosen, then rejected.
-            Retrieval rows have those of the queries, then those of the passages.
+            Retrieval rows have those of the queries, then those of the passages. Multiple choice has
+            `[B, choices]`, with 0 for a choice that its row lacks.
         sequence_lengths: int64, the length of each sequence in the batch. A pack holds several.
         num_items: the tokens that the loss covers in the whole optimizer step, over all ranks.
         ends_step: the optimizer steps after this batch. Only a loader's `accumulation` makes it False.

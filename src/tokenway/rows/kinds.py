@@ -67,6 +67,11 @@ class Kind:
         return self.loss in ("ids", "labels", "types")
 
     @property
+    def can_ignore_row(self) -> bool:
+        """Whether a row can be given labels that the loss leaves out."""
+        return self.has_token_loss or any(field.is_scalar and field.pad == IGNORE for field in self.fields.values())
+
+    @property
     def choice_lengths(self) -> str | None:
         """Where a row is a sequence for each of its choices, the field of their lengths."""
         return self.sequences[0].lengths

@@ -23,6 +23,8 @@ class Form(NamedTuple):
         is_joined: a row is cut from a longer text, so its last token has a target.
         is_mixed: the rows come from a mix, so some may be there twice.
         changes_by_epoch: a row's contents depend on the epoch.
+        has_guessed_tags: a list's labels are not its ids, and were taken for tags. They may also be steps, or a causal
+            model's targets, which would be padded alike but packed in another way.
     """
 
     is_packed: bool = False
@@ -30,6 +32,7 @@ class Form(NamedTuple):
     is_joined: bool = False
     is_mixed: bool = False
     changes_by_epoch: bool = False
+    has_guessed_tags: bool = False
 
 
 class Row(dict[str, Array]):

@@ -11,6 +11,7 @@ import tokenway as tw
 from tests.conftest import SMOLLM
 from tests.made_up import VOCABULARY, Foreign, counting, made_up, plain, schema_for
 from tests.stores import write_store
+from tests.tiny_bert import tiny_bert
 from tokenway.batching.collate.collator import Collator
 from tokenway.rows.kinds import KINDS
 from tokenway.views.inputs import as_view
@@ -82,7 +83,7 @@ def test_a_store_and_its_rows_give_the_same_batch(kind, tmp_path):
     rows = [row | {"reward": number / 2} for number, row in enumerate(made_up(kind, 10))]
     store = write_store(tmp_path, rows, schema_for(kind, "reward"))
     (loaded,) = tw.Loader(store, 10, shuffle=False)
-    named = kind if kind in ("tagging", "sentences", "stepwise") else None
+    named = kind if kind in ("sentences", "stepwise") else None
     for batch in (
         tw.collate(rows, kind=named),
         tw.collate(list(store), kind=named),
@@ -93,10 +94,38 @@ def test_a_store_and_its_rows_give_the_same_batch(kind, tmp_path):
     assert loaded["reward"].tolist() == [row["reward"] for row in rows] and not {"reward", "label"} & loaded.keys()
     *_, last = tw.Loader(store, 4, fill=True, length=12, shuffle=False)
     mask = last["query_attention_mask" if kind == "retrieval" else "attention_mask"]
-    assert last.rows.tolist() == [8, 9, -1, -1] and mask[2:4].reshape(2, -1).sum(1).tolist() == [1, 1]
+    assert last.rows.tolist() == [8, 9, -1, -1]
     assert last.num_items == tw.collate(rows[8:], kind=named).num_items
-    if "labels" in last:
-        assert (last["labels"][2:4] == (0 if kind in ("regression", "multi_label") else -100)).all()
+    if kind in ("regression", "multi_label", "spans", "retrieval", "sentences", "choices"):
+        assert plain(last) == plain(tw.collate(rows[8:] * 2, kind=named, length=12))
+    else:
+        assert (mask[2:4].sum(-1) == 1).all() and ("labels" not in last or (last["labels"][2:4] == -100).all())
+
+
+@pytest.mark.parametrize(("kind", "classes"), [("regression", 1), ("multi_label", 3), ("classification", 3)])
+def test_filler_changes_no_models_loss(kind, classes):
+    model, rows = tiny_bert(transformers.BertForSequenceClassification, num_labels=classes), made_up(kind, 6)
+    *_, filled = tw.Loader(rows, 4, fill=True, shuffle=False, return_tensors="pt")
+    torch.testing.assert_close(model(**filled).loss, model(**tw.collate(rows[4:], return_tensors="pt")).loss)
+
+
+@pytest.mark.parametrize("sizes", [{"batch_size": 1}, {"max_tokens": 12, "batch_size": 1}])
+def test_ranks_with_no_score_left_repeat_those_of_the_step(sizes):
+    rows = [{"input_ids": [5, 6], "label": score} for score in (1.0, 2.0, 3.0, 4.0, 5.0, 6.0)]
+    last = [list(tw.Loader(rows, shuffle=False, rank=rank, world_size=4, **sizes))[-1] for rank in range(4)]
+    assert [(*batch.rows, *batch["labels"], batch.num_items) for batch in last] == [
+        (4, 5, 2),
+        (5, 6, 2),
+        (-1, 5, 2),
+        (-1, 6, 2),
+    ]
+
+
+def test_a_batch_of_only_dropped_scores_is_refused_and_no_next_sentence_is_made_up():
+    with pytest.raises(tw.DataError, match=r"every row of this batch is too long.*Use a Loader"):
+        tw.collate([{"input_ids": [5, 6, 7], "label": 4.5}], length=2, overflow="drop")
+    (batch,) = tw.Loader([{"input_ids": [5, 6], "next_sentence_label": 1}], 2, fill=True, **MASKING)
+    assert batch["next_sentence_label"].tolist() == [1, -100]
 
 
 def test_masks_come_from_lengths():
@@ -109,8 +138,24 @@ def test_masks_come_from_lengths():
 def test_tags_are_padded_with_the_ignored_label():
     rows = [{"input_ids": [5, 6], "labels": [0, 0]}, {"input_ids": [5], "labels": [0]}]
     assert tw.collate(rows)["labels"].tolist() == [[0, 0], [0, -100]]
-    assert tw.collate(rows, kind="tagging", padding_side="left")["labels"].tolist() == [[0, 0], [-100, 0]]
-    assert tw.collate(rows, padding_side="left")["labels"].tolist() == [[0, 0], [-100, -100]]
+    assert tw.collate(rows, padding_side="left")["labels"].tolist() == [[0, 0], [-100, 0]]
+    assert tw.collate(rows, kind="chat", padding_side="left")["labels"].tolist() == [[0, 0], [-100, -100]]
+
+
+def test_a_list_of_tags_needs_no_kind_until_it_is_packed():
+    model, rows = tiny_bert(transformers.BertForTokenClassification, num_labels=3), made_up("tagging", 4)
+    alone = [model(**tw.collate([row], return_tensors="pt")).loss * len(row["labels"]) for row in rows]
+    (padded,) = tw.Loader(rows, padding_side="left", return_tensors="pt")
+    (packed,) = tw.Loader(tw.pack(rows, 64, kind="tagging"), model=model, return_tensors="pt")
+    for batch in (padded, packed):
+        torch.testing.assert_close(model(**batch).loss * batch.num_items, sum(alone))
+    for guessed in (
+        lambda: tw.Loader(tw.mix([tw.pack(rows, 64)]), model=model),
+        lambda: tw.collate(list(tw.pack(rows, 64)), model=model),
+        lambda: tw.collate(rows, layout="megatron"),
+    ):
+        with pytest.raises(tw.DataError, match="kind='tagging' or kind='chat'"):
+            guessed()
 
 
 def test_a_row_one_over_a_fixed_length_follows_the_overflow_rule():
@@ -245,10 +290,29 @@ def test_nested_arrays_are_padded_on_every_axis_and_all_else_is_an_extra():
 def test_multiple_choice():
     batch = tw.collate([{"input_ids": [[4, 5], [6]], "label": 1}, {"input_ids": [[7]], "label": 0}], 9)
     assert plain(batch) == {
-        "input_ids": [[[4, 5], [6, 9]], [[7, 9], [9, 9]]],
-        "attention_mask": [[[1, 1], [1, 0]], [[1, 0], [0, 0]]],
+        "input_ids": [[[4, 5], [6, 9]], [[7, 9], [7, 9]]],
+        "attention_mask": [[[1, 1], [1, 0]], [[1, 0], [1, 0]]],
         "labels": [1, 0],
     }
+    assert batch.lengths.tolist() == [[2, 1], [1, 0]]
+
+
+@pytest.mark.parametrize("kind", ["multiple_choice", "choices"])
+def test_a_missing_choice_never_wins_nor_repeats_the_right_one(kind):
+    model, rows = tiny_bert(transformers.BertForMultipleChoice), made_up(kind, 24)
+    batch = tw.collate(rows, num_choices=5, return_tensors="pt")
+    logits = model(**batch).logits
+    for row, own, ids, lengths in zip(rows, logits, batch["input_ids"].tolist(), batch.lengths, strict=True):
+        alone = model(**tw.collate([row], return_tensors="pt")).logits[0]
+        torch.testing.assert_close(own[lengths > 0], alone)
+        torch.testing.assert_close(own.max(), alone.max())
+        assert all(choice in ids[: len(alone)] for choice in ids)
+        assert "labels" not in row or ids.count(ids[row["labels"]]) == 1
+
+
+def test_the_copy_of_a_choice_trains_no_token_twice():
+    batch = tw.collate([{"input_ids": [[4, 5], [6]], "labels": [[-100, 5], [6]]}], num_choices=3)
+    assert batch["labels"].tolist() == [[[-100, 5], [6, -100], [-100, -100]]]
 
 
 def test_choices_have_a_fixed_shape_on_request_and_a_label_must_be_one_of_them():

@@ -69,7 +69,8 @@ def test_each_passage_is_cut_by_itself(store):
 @pytest.mark.parametrize("options", [{}, {"group_size": 2}])
 def test_a_rank_with_no_row_gets_filler(store, options):
     (batch,) = tw.Loader(tw.subset(store, [0]), rank=1, world_size=2, **options)
-    assert batch.rows.tolist() == [-1] and batch.num_items == 1 and set(batch.lengths) == {1}
+    assert batch.rows.tolist() == [-1] and batch.num_items == 1
+    assert batch.lengths.tolist() == next(iter(tw.Loader(tw.subset(store, [0]), **options))).lengths.tolist()
 
 
 def test_a_token_budget_counts_every_line(store):
@@ -83,10 +84,10 @@ def test_groups_have_a_positive_and_then_negatives_that_change_with_the_epoch(st
     for _ in range(8):
         (batch,) = loader
         assert set(batch) == {"queries", "passages"} and set(batch["passages"]) == {"input_ids", "attention_mask"}
-        assert batch["queries"]["input_ids"][:, 1].tolist() == [5, 3, 0]
+        assert batch["queries"]["input_ids"][:, 1].tolist() == [5, 3, 5]
         assert isinstance(batch.to("cpu")["passages"]["attention_mask"], torch.Tensor)
         first, second, filler = batch["passages"]["input_ids"][:, 1].reshape(3, 4).tolist()
-        assert first in ([6, 7, 8, 7], [6, 8, 7, 8]) and second == [4, 10, 10, 10] and filler == [0] * 4
+        assert first in ([6, 7, 8, 7], [6, 8, 7, 8]) and second == [4, 10, 10, 10] and filler == first
         assert (2 * batch["negative_scores"][0]).tolist() == first[1:]
         firsts.add(first[1])
     assert firsts == {7, 8}
@@ -96,7 +97,7 @@ def test_a_group_says_which_negatives_it_has_and_counts_the_others():
     negatives = [[[10], [11], [12], [13], [14]], [[20]]]
     rows = [{"query_input_ids": [1], "positive_input_ids": [2], "negative_input_ids": own} for own in negatives]
     (loaded,) = tw.Loader(rows, 3, shuffle=False, fill=True, group_size=3)
-    assert loaded["negative_left_out"].tolist() == [3, 0, 0] and loaded["negative_drawn"][2].tolist() == [-1, -1]
+    assert loaded["negative_left_out"].tolist() == [3, 0, 3]
     for batch in (loaded, tw.collate(rows, group_size=3)):
         passages = batch["passages"]["input_ids"].reshape(-1, 3)
         assert (batch["negative_drawn"][:2] + np.array([[10], [20]])).tolist() == passages[:2, 1:].tolist()

@@ -11,7 +11,7 @@ import xxhash
 from tokenway.batching.collate.collator import Collator
 from tokenway.batching.collate.models.known import KnownModel, known_model
 from tokenway.batching.collate.options import SETTINGS, CollateOptions, LayoutName
-from tokenway.core.errors import check_int, check_options
+from tokenway.core.errors import DataError, check_int, check_options
 from tokenway.core.ragged import Array
 from tokenway.rows.batch import Batch
 from tokenway.rows.fields import Field
@@ -113,8 +113,11 @@ def _collate_rows(parsed: Parsed, count: int, position: int, settings: dict[str,
     view = collator.limits.fit(Listed(parsed, collator.special_ids))
     if len(indices := np.arange(len(view))):
         batch = collator.gather(collator.prepare(view.pieces(indices), indices, position), view.origins(indices))
-    else:
+    elif collator.can_ignore_row:
         batch = collator.take(view, np.array([-1]))
+    else:
+        cause = f"every row of this batch is too long, and a loss on {parsed.kind} rows would learn from a filler row"
+        raise DataError(cause, "Use a Loader, which drops rows before it makes batches, or overflow='truncate'.")
     batch.losses = view.losses
     return batch
 

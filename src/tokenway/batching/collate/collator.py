@@ -38,6 +38,7 @@ class Collator:
     A job calls `limits.fit(view)` once, and then `take(fitted, indices)` for each batch.
 
     Attributes:
+        can_ignore_row: the loss leaves out a row of padding.
         has_edges: several sequences may share a line.
         packing: how a transformers model is told of that; None where nothing depends on the model.
     """
@@ -56,7 +57,9 @@ class Collator:
         self._has_prefix = self._rules.loss == "types"
         self._is_shifted = self._is_causal and (layout.is_megatron or self._has_prefix)
         self._has_labels = self._rules.has_token_loss or self._masker is not None
+        self.can_ignore_row = self._has_labels or self._rules.can_ignore_row
         self.has_edges = layout.is_flat or form.is_packed
+        self._check_layout(form)
         self.packing = self._choose_packing(model)
         if self.packing:
             layout.position_offset, self._mask_4d = self.packing.position_offset, self.packing.has_mask
@@ -72,6 +75,13 @@ class Collator:
         self._others = {name: field for name, field in schema.fields.items() if not field.is_per_token}
         self._check_options()
         self._check_pad_values(outputs)
+
+    def _check_layout(self, form: Form) -> None:
+        if (name := self._options.layout) != "padded" and not self._rules.can_pack and not self._masker:
+            raise DataError(f"{self._schema.kind} rows have no {name} layout", "Use layout='padded'.")
+        if form.has_guessed_tags and (self.has_edges or self.layout.is_megatron):
+            cause = "these labels are not their tokens' ids, so it is not known whether the model reads left to right"
+            raise DataError(cause, "Where you first give the list, say which: kind='tagging' or kind='chat'.")
 
     def _choose_packing(self, model: KnownModel) -> Packing | None:
         """None where the batch needs nothing that depends on the model."""
@@ -127,8 +137,6 @@ class Collator:
     def _check_options(self) -> None:
         """Refuses those that these rows have no use for."""
         settings, schema, kind = self._options, self._schema, self._schema.kind
-        if settings.layout != "padded" and not self._rules.can_pack and not self._masker:
-            raise DataError(f"{kind} rows have no {settings.layout} layout", "Use layout='padded'.")
         inputs = {name for name, field in schema.fields.items() if not field.is_extra}
         if self.layout.is_megatron and (taken := {"loss_mask", "tokens"} & inputs):
             remedy = "Give labels of -100, or rename the field, or name it in extras."
@@ -180,11 +188,17 @@ class Collator:
         pieces, rows = self.locate(view, indices, epoch)
         return self.gather(pieces, rows, int(self.count(view, indices[indices >= 0], epoch).sum()))
 
-    def locate(self, view: View, indices: Array, epoch: int) -> tuple[Pieces, Array]:
-        """What `gather` takes, for any number of batches: the rows ready to copy, and their numbers for the caller."""
+    def locate(self, view: View, indices: Array, epoch: int, spares: Array | None = None) -> tuple[Pieces, Array]:
+        """What `gather` takes, for any number of batches: the rows ready to copy, and their numbers for the caller.
+
+        Where the loss would learn from a row of padding, filler repeats the rows `spares` in turn.
+        """
         real = np.flatnonzero(indices >= 0)
         rows = np.full(len(indices), -1)
         rows[real] = view.origins(indices[real])
+        if spares is not None and len(real) < len(indices):
+            indices, real = indices.copy(), np.arange(len(indices))
+            indices[rows < 0] = np.resize(spares, np.count_nonzero(rows < 0))
         pieces = self.prepare(view.pieces(indices[real], epoch), indices[real], epoch * len(view))
         if len(real) < len(indices):
             filler = self._filler(pieces, len(indices) - len(real))
@@ -210,17 +224,15 @@ class Collator:
 
     def _filler(self, like: Pieces, count: int) -> Pieces:
         """Rows with one visible token in each sequence, since attention over none gives NaN. All else is empty."""
-        fields = {}
+        fields, offsets = {}, np.arange(count + 1)
         for sequence in self._sequences:
             if sequence.is_decoded:
                 continue
-            each = (self._options.group_size or 1) - 1 if sequence in self._repeated else 1
-            offsets = np.arange(count + 1) * each
             dtype = like.fields[sequence.ids].dtype
-            ids = np.full(count * each, self._pad_id, dtype if self._pad_id <= np.iinfo(dtype).max else np.int64)
+            ids = np.full(count, self._pad_id, dtype if self._pad_id <= np.iinfo(dtype).max else np.int64)
             fields[sequence.ids] = Spans.of(Ragged(ids, offsets))
             if sequence.lengths:
-                fields[sequence.lengths] = Spans.of(Ragged(np.ones(count * each, np.int64), offsets))
+                fields[sequence.lengths] = Spans.of(Ragged(np.ones(count, np.int64), offsets))
         return Pieces(fields)
 
     def gather(self, pieces: Pieces, rows: Array, num_items: int | None = None) -> Batch:
@@ -228,7 +240,7 @@ class Collator:
         stack, writer = self._stacks[0]
         fields, bounds = (pieces.fields, pieces.bounds) if len(stack) == 1 else self._stack(writer, pieces)
         if self._has_choices:
-            fields = repeats.as_grid(fields, self._schema, rows, self._options.num_choices)
+            fields, is_real_choice = repeats.as_grid(fields, self._schema, rows, self._options.num_choices)
         lengths = fields[writer.ids].lengths.copy()
         placement = self.layout.place(lengths, bounds)
         batch = Batch()
@@ -241,7 +253,7 @@ class Collator:
         if self._mask_4d:
             self._add_4d_mask(batch, writer, placement)
         if self._has_choices:
-            repeats.fold_choices(batch)
+            repeats.fold_choices(batch, is_real_choice)
         if len(self._stacks) > 1:
             self._add_later_sequences(batch, pieces)
         if self._others:

@@ -34,7 +34,7 @@ class ShapeOptions(TypedDict, total=False):
     """What shapes a batch. None means the default.
 
     Attributes:
-        kind: of a list's rows, if their fields don't settle it: `tagging` looks like `chat`, and `sentences` like
+        kind: of a list's rows, if their fields don't settle it: `stepwise` looks like `tagging`, and `sentences` like
             `text` or `prefix_lm`.
         extras: fields to keep from the model. One with a value for each token stays beside its tokens.
         align: for a per-token field, `input` if it describes the token that is read, so that it never shifts, or
@@ -57,7 +57,7 @@ class ShapeOptions(TypedDict, total=False):
         dense_spans: give spans as float32 `labels`, `[B, types, L, L]`. `span_types` is by default the store's count.
         group_size: give FlagEmbedding's `queries` and `passages`, with this many passages for each query: its
             positive, and negatives that are drawn by `seed`.
-        num_choices: every row has this many choices, of which some may be padding. By default the batch's most.
+        num_choices: every row has this many choices, with copies for those that it lacks. By default the batch's most.
         mlm_probability: mask this share of the tokens, by `seed`. `mask_id` and `vocab_size` are by default the
             store's.
         special_ids: the tokens that are never masked, by default the store's. `truncate` keeps them in a list's rows.

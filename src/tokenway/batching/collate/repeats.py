@@ -10,7 +10,7 @@ from tokenway.core.errors import DataError, RowError
 from tokenway.core.ragged import Array, Ragged
 from tokenway.core.shuffle import seed_for, shuffled
 from tokenway.rows.batch import Batch
-from tokenway.rows.fields import TokenSequence
+from tokenway.rows.fields import IGNORE, TokenSequence
 from tokenway.rows.located import Spans
 from tokenway.rows.pieces import numbers_of
 from tokenway.rows.schema import Schema
@@ -35,30 +35,41 @@ def occurrences(fields: dict[str, Spans], schema: Schema, sequence: TokenSequenc
     return runs
 
 
-def as_grid(fields: dict[str, Spans], schema: Schema, rows: Array, count: int | None) -> dict[str, Spans]:
-    """The choices' per-token fields, with `count` runs for each row. Those of the choices that it lacks are empty."""
+def as_grid(fields: dict[str, Spans], schema: Schema, rows: Array, count: int | None) -> tuple[dict[str, Spans], Array]:
+    """The choices' per-token fields, with `count` runs for each row; and `[rows, count]`, whether each is real.
+
+    A model scores every choice, even one of padding. So a choice that a row lacks is a copy of one of its wrong ones,
+    which can't beat the original. The copy has no per-token labels.
+    """
     sequence = schema.sequences[0]
     assert sequence.lengths
     held = fields[sequence.lengths].lengths
     if count and held.max() > count:
         cause = f"it has {held.max()} choices, over {count}"
         raise DataError(cause, "Raise num_choices.", f"row {rows[held.argmax()]}")
-    is_real = (np.arange(count or max(held.max(), 1)) < held[:, None]).ravel()
-    places = np.where(is_real, np.cumsum(is_real), 0)
-    return {
-        name: Spans.concatenate([Spans.empty(1, runs.dtype), runs])[places]
-        for name, runs in occurrences(fields, schema, sequence, rows).items()
-    }
+    columns = np.arange(count or max(held.max(), 1))
+    is_real, runs = columns < held[:, None], occurrences(fields, schema, sequence, rows)
+    if is_real.all():
+        return runs, is_real
+    right = numbers_of(fields[schema.rules.target])[:, None] if schema.rules.target else -1
+    wrong = np.where(right < 0, columns, right + 1 + columns % np.maximum(held - 1, 1)[:, None])
+    # Run 0 is an empty one, for labels and for a row with no choice at all.
+    places = 1 + (np.cumsum(held) - held)[:, None] + np.where(is_real, columns, wrong % np.maximum(held, 1)[:, None])
+    grid = {}
+    for name, spans in runs.items():
+        is_filled = is_real if schema.fields[name].pad == IGNORE else held[:, None] > 0
+        grid[name] = Spans.concatenate([Spans.empty(1, spans.dtype), spans])[(places * is_filled).ravel()]
+    return grid, is_real
 
 
-def fold_choices(batch: Batch) -> None:
-    """From a line for each choice to `[B, choices, ...]`."""
-    shape = len(batch.rows), len(batch.lengths) // len(batch.rows)
+def fold_choices(batch: Batch, is_real: Array) -> None:
+    """From a line for each choice to `[B, choices, ...]`. A choice that its row lacks has a length of 0."""
+    shape = is_real.shape
     batch.update({name: lines.reshape(*shape, *lines.shape[1:]) for name, lines in batch.items()})
     for name, extra in batch.extras.items():
         lines = np.asarray(extra)
         batch.extras[name] = lines.reshape(*shape, *lines.shape[1:])
-    batch.lengths = batch.sequence_lengths = batch.lengths.reshape(shape)
+    batch.lengths = batch.sequence_lengths = batch.lengths.reshape(shape) * is_real
 
 
 def draw(
@@ -98,14 +109,14 @@ def _one_each(values: Array) -> Spans:
 
 
 def add_counts(batch: Batch, fields: dict[str, Spans], sequence: TokenSequence, group_size: int | None) -> None:
-    """Gives the batch each row's number of occurrences and, for groups, what `draw` noted. Filler has drawn -1."""
+    """Gives the batch each row's number of occurrences and, for groups, what `draw` noted."""
     assert sequence.lengths
     batch.extras[f"{sequence.prefix}counts"] = fields[sequence.lengths].lengths.astype(np.int64)
     if group_size:
-        drawn = np.full((len(batch.rows), group_size - 1), -1)
-        drawn[batch.rows >= 0] = fields[f"{sequence.prefix}drawn"].read().values.reshape(-1, group_size - 1)
-        batch.extras[f"{sequence.prefix}drawn"] = drawn
-        batch.extras[f"{sequence.prefix}left_out"] = numbers_of(fields[f"{sequence.prefix}left_out"], 0)
+        batch.extras[f"{sequence.prefix}drawn"] = (
+            fields[f"{sequence.prefix}drawn"].read().values.reshape(-1, group_size - 1)
+        )
+        batch.extras[f"{sequence.prefix}left_out"] = numbers_of(fields[f"{sequence.prefix}left_out"])
 
 
 def name_as_groups(batch: Batch, query_prefix: str, of_passages: Collection[str]) -> None:

@@ -83,8 +83,6 @@ def shape_of(field: Field, lines: tuple[int, ...], length: int, classes: int | N
 
 def array_of(batch: Batch, source: str, field: Field, position_offset: int) -> Array:
     mask = batch["attention_mask"]
-    if source == "attention_mask" and mask.ndim == 3:
-        mask[batch.lengths == 0, 0] = 1  # A choice that its row lacks has one visible token, as filler has.
     if source == "lengths" and field is _FOR_EACH_ROW:
         return batch.sequence_lengths
     if source == "position_ids" and field is _FOR_EACH_TOKEN:

@@ -21,7 +21,7 @@ from tokenway.rows.reading.settle import BY_PRODUCTS, Alignments, Settled, settl
 from tokenway.rows.reading.unpacking import next_name
 from tokenway.rows.schema import Schema
 
-_ANSWERS = {"labels": IGNORE, "next_sentence_label": 0}  # Models take these for the whole row. Each has its padding.
+_ANSWERS = ("labels", "next_sentence_label")  # Models take these for the whole row.
 _PLAIN = Form()
 _INT64 = np.dtype(np.int64)
 
@@ -124,6 +124,7 @@ def parse(
     extras = extra_names(extras)
     given = [name for name in columns if name not in extras] if extras else list(columns)
     origin = first.schema if isinstance(first, Row) else None
+    is_guessed = kind is None and (not isinstance(first, Row) or first.form.has_guessed_tags)
     if origin:
         if is_masked and origin.rules.can_mask and "next_label" in columns:
             causal = {"labels", *map(next_name, columns)}
@@ -142,13 +143,15 @@ def parse(
         is_extra = name in extras or (name in known and known[name].is_extra) or not _is_for_model(name, column)
         is_uneven = not is_extra and name not in (align or ()) and _has_item_for_each_token(column, settled)
         field = Field("uint8", "list", is_extra=is_extra, holds="uneven" if is_uneven else "objects")
-        fields[name] = field._replace(align="one", pad=_ANSWERS[name]) if name in _ANSWERS else field
+        fields[name] = field._replace(align="one", pad=IGNORE) if name in _ANSWERS else field
         values[name] = _pickled(name, column)
     form = _PLAIN
     if bounds is not None or is_joined:
         # A pack that was mixed with windows looks like one of them.
         has_packs = bounds is not None and (not is_joined or (isinstance(first, Row) and first.form.has_packs))
         form = Form(is_packed=bounds is not None, has_packs=has_packs, is_joined=is_joined)
+    if is_guessed and KINDS[kind].has_classes and KINDS[kind].has_token_loss:
+        form = form._replace(has_guessed_tags=True)
     return Parsed(kind, fields, values, bounds, form, given, int_rows, origin)
 
 

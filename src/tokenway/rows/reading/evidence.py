@@ -72,9 +72,10 @@ def _kind_of_labelled(columns: Columns, strict: bool) -> str:
         raise _two_readings(cause, "multi_label", "tagging", strict)
     if not labels.has_lengths_of(ids):
         return "chat" if _are_slipped(labels, ids) else "seq2seq"  # As a chat, the row that is wrong gets refused.
-    if strict and not ((labels.values == ids.values) | (labels.values == IGNORE)).all():
+    own, trained = np.count_nonzero(labels.values == ids.values), np.count_nonzero(labels.values != IGNORE)
+    if strict and own < trained:
         raise _two_readings("the labels are neither -100 nor their own tokens' ids", "tagging", "chat", strict)
-    return "chat"
+    return "chat" if 2 * own >= trained else "tagging"  # A chat's labels are its ids, and a tag is one only by chance.
 
 
 def _may_be_multi_hot(labels: Ragged, ids: Ragged) -> bool:

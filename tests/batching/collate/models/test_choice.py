@@ -147,6 +147,14 @@ def test_rows_with_their_own_positions_get_a_mask_or_are_refused():
     assert "attention_mask" not in tw.collate(rows, layout="flat", packing="positions", mask_4d=False)
 
 
+def test_an_encoders_packs_are_not_guessed():
+    model = tiny_model(tiny_config("roberta", "masked"), "masked")
+    with pytest.raises(tw.DataError, match=r"no model is known.*Give model="):
+        flat(kind="tagging")
+    assert not gives_each_row_its_own_logits(model, flat(kind="tagging", packing="mask"))
+    assert gives_each_row_its_own_logits(model, flat(model.config, kind="tagging"))
+
+
 def test_tags_for_a_causal_model_are_packed_causally():
     model = tiny_model(tiny_config("llama"))
     assert gives_each_row_its_own_logits(model, flat(model, kind="tagging"))
@@ -207,7 +215,10 @@ def test_a_store_records_its_tokenizers_model_as_a_default(folder_of, tmp_path):
 
 def test_a_causal_record_does_not_decide_for_an_encoders_rows(folder_of, tmp_path):
     folder = folder_of(model_type="llama")
-    (batch,) = tw.Loader(tw.pack(tw.prepare(TEXTS, tmp_path / "text", folder), 16), mlm_probability=0.2)
+    packs = tw.pack(tw.prepare(TEXTS, tmp_path / "text", folder), 16)
+    with pytest.raises(tw.DataError, match="no model is known"):
+        tw.Loader(packs, mlm_probability=0.2)
+    (batch,) = tw.Loader(packs, mlm_probability=0.2, packing="mask")
     assert batch["attention_mask"][0, 0, 0, 1] == 0
     tags = tw.prepare([{"tokens": ["a", "b"], "ner_tags": ["O", "B-X"]}], tmp_path / "tags", folder)
     with pytest.raises(tw.DataError, match="Give model="):

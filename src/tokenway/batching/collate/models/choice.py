@@ -55,6 +55,9 @@ def choose_packing(
     if not is_packed and not (has_mask and packing.window):
         return dataclasses.replace(packing, way="mask" if has_mask else "positions")
     if not facts:
+        if not is_causal and settings.mask_4d is None and settings.position_offset is None:
+            cause = "no model is known for these packs, and encoders differ in their first position and their masks"
+            raise DataError(cause, "Give model=: the model, its config or its name. Or say how to pack, with packing=.")
         return dataclasses.replace(packing, way=_safest(is_causal, has_mask))
     if not entry:
         return _probed(model, packing, allowed, settings.position_offset is None)
