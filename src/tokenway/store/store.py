@@ -63,7 +63,7 @@ class Store:
         path: PathOrUrl,
         split: str | None = None,
         *,
-        combine: bool = True,
+        combine: bool | None = None,
         dtype: BareDtype | None = None,
         separator: int | None = None,
         follow_links: bool = False,
@@ -82,7 +82,8 @@ class Store:
                 `input_ids`, or llm.c or nanoGPT shards, as a file, a folder or a glob. A store and Megatron's pair
                 may also be URLs.
             split: which of a folder's sets to open.
-            combine: join fairseq's numbered shards, such as `valid1`, to the first.
+            combine: whether fairseq's numbered files, such as `train1`, join the first as its shards. By default they
+                do; but `valid1` or `test1` may be a set of its own, so a split that has one needs True or False.
             dtype: of a nanoGPT file, which doesn't record it; by default uint16.
             separator: the id that starts each of llm.c's documents, or ends each of nanoGPT's. Rows are then
                 documents, which costs a pass over the data; otherwise each shard is one row.

@@ -32,8 +32,9 @@ def test_megatron_output_is_the_golden_bytes_even_by_way_of_a_store(golden, tmp_
 
 @pytest.mark.parametrize("name", ["fairseq_mmap", "fairseq_legacy", "fairseq_sharded"])
 def test_a_sentence_task_is_the_golden_bytes_even_by_way_of_a_store(golden, tmp_path, name, command):
-    command("convert", golden / name, "--split", "valid", "--to", "fairseq", "--out", tmp_path / "direct")
-    tw.convert(golden / name, tmp_path / "store", "tokenway")
+    options = ("--split", "valid", "--open-options", '{"combine": true}')
+    command("convert", golden / name, *options, "--to", "fairseq", "--out", tmp_path / "direct")
+    tw.convert(tw.Store.open(golden / name, combine=True), tmp_path / "store", "tokenway")
     tw.convert(tmp_path / "store", tmp_path / "back", "fairseq", out_split="valid")
     assert contents(tmp_path / "direct") == contents(tmp_path / "back") == contents(golden / "fairseq_mmap")
 

@@ -27,7 +27,7 @@ def test_a_shells_glob_gives_each_row_once(tmp_path, command):
     assert column(tw.Store.open(tmp_path / "all")) == ROWS
 
     files.mindspeed(tmp_path / "chats/sft", input_ids=ROWS, labels=ROWS)
-    shards = [files.fairseq(tmp_path / "lm" / name, ROWS) for name in ("valid", "valid1")]
+    shards = [files.fairseq(tmp_path / "lm" / name, ROWS) for name in ("train", "train1")]
     for inputs in (sorted((tmp_path / "chats").iterdir()), shards):
         with pytest.raises(tw.DataError, match="part of the same set"):
             tw.convert(inputs, tmp_path / "twice", "megatron")

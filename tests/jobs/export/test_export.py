@@ -39,6 +39,7 @@ def test_the_bytes_are_those_of_ascends_script_plus_the_rows_it_loses(
 ):
     """That script writes `<s>`, the stored ids and then 1s, cut to the length; and each label's id minus 4."""
     options = ("--split", "valid", "--overflow", "cut", "--inputs", "src_tokens", "--length", 8)
+    options += ("--open-options", '{"combine": true}')
     assert "cut 2" in command("export", golden / task, "--out", tmp_path, "--batch-size", batch_size, *options)
     rows = [[0, *ids, *[1] * 8][:8] for ids in expected["fairseq_mmap/input0/valid"]["sequences"]]
     rows += [[1] * 8] * (-len(rows) % batch_size)

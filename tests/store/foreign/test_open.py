@@ -33,7 +33,7 @@ def test_documents_and_modes_are_extra_fields(golden):
 
 @pytest.mark.parametrize("name", ["fairseq_mmap", "fairseq_legacy", "fairseq_sharded"])
 def test_a_sentence_task_gives_the_rows_that_roberta_takes(golden, expected, name):
-    store = tw.Store.open(golden / name, split="valid")
+    store = tw.Store.open(golden / name, split="valid", combine=True)
     assert column(store) == [[0, *row] for row in expected["fairseq_mmap/input0/valid"]["sequences"]]
     assert [store.classes[label] for label in column(store, "labels")] == (
         (golden / "fairseq_source/valid.label").read_text().split()
@@ -111,6 +111,27 @@ def test_numbered_shards_are_all_joined_whatever_their_form(tmp_path):
         path.unlink()
     with pytest.raises(tw.DataError, match="shard 2 is missing"):
         tw.Store.open(tmp_path)
+
+
+@pytest.mark.parametrize("split", ["valid", "test", "dev.de-en.de"])
+def test_a_second_held_out_set_is_neither_joined_nor_left_out_unasked(tmp_path, split):
+    second = split.replace(".", "1.", 1) if "." in split else f"{split}1"
+    files.fairseq(tmp_path / split, [[4, 2]])
+    files.fairseq(tmp_path / second, [[5, 2]])
+    with pytest.raises(tw.DataError, match=f"{second} lies beside this split.*combine=False.*combine=True"):
+        tw.Store.open(tmp_path, split)
+    assert column(tw.Store.open(tmp_path, split, combine=False)) == [[4, 2]]
+    assert column(tw.Store.open(tmp_path, split, combine=True)) == [[4, 2], [5, 2]]
+    assert column(tw.Store.open(tmp_path, second)) == [[5, 2]]
+
+
+def test_mnlis_mismatched_set_stays_apart(tmp_path):
+    files.sentence_task(tmp_path, [[4, 2]], [[7, 2]], [4])
+    files.sentence_task(tmp_path, [[5, 2]], [[6, 2]], [5], split="valid1")
+    with pytest.raises(tw.DataError, match="valid1 lies beside"):
+        tw.Store.open(tmp_path, "valid")
+    sets = [tw.Store.open(tmp_path, "valid", combine=False), tw.Store.open(tmp_path, "valid1")]
+    assert [column(one, "labels") for one in sets] == [[0], [1]]
 
 
 def test_one_language_of_a_translation_has_its_own_dictionary(tmp_path):

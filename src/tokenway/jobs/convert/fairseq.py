@@ -66,7 +66,7 @@ class Fairseq(Files):
 
     def _check_later_shards(self, prefix: Path) -> None:
         if later := later_shards(prefix):
-            cause = f"{later[min(later)]} lies beside the output, and will be read as a shard of it"
+            cause = f"{later[min(later)]} lies beside the output, and may be read as a shard of it"
             read = {str(file).removesuffix(".bin") for store in self.rows.bases for file in data_files(store)}
             if read.intersection(map(str, later.values())):
                 raise DataError(f"{cause}, so its rows would come twice", "Choose another out.")

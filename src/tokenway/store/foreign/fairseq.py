@@ -30,6 +30,7 @@ from tokenway.store.foreign.dictionary import (
     lines_of,
 )
 from tokenway.store.foreign.request import Request
+from tokenway.store.foreign.sets import is_held_out
 
 _LINES_AT_ONCE = 1 << 14
 _BYTES_SAMPLED = 1 << 17
@@ -37,7 +38,7 @@ _NAME = re.compile(r"(.*?)(\.[^.]+-[^.]+\.([^.]+))?", re.DOTALL)  # A split may 
 _NOT_RAW = (".bin", ".idx", ".log", ".label", ".json", ".md")
 
 
-def open_split(request: Request, prefix: Path, first: Column | None, *, combine: bool) -> ForeignContents:
+def open_split(request: Request, prefix: Path, first: Column | None, *, combine: bool | None) -> ForeignContents:
     """Rows as they are stored. `first` is the first shard, unless that is raw."""
     file = _dictionary_file(prefix)
     dictionary = _load(request, file) if file.exists() else None
@@ -128,8 +129,17 @@ def _load(request: Request, file: Path) -> Dictionary:
     return Dictionary(request.map(file), str(file))
 
 
-def _shards(prefix: Path, *, combine: bool) -> list[Path]:
-    later = later_shards(prefix) if combine else {}
+def _shards(prefix: Path, *, combine: bool | None) -> list[Path]:
+    """fairseq joins a training split's shards, but stops at a `valid1`: MNLI's is its mismatched set."""
+    later = later_shards(prefix) if combine or combine is None else {}
+    if later and combine is None and is_held_out(prefix.name):
+        other = later[min(later)].name
+        cause = f"{other} lies beside this split, and may be a shard of it or a set of its own"
+        remedy = (
+            """To open it alone, as for MNLI, give combine=False (--open-options '{"combine": false}'). """
+            "To join them, give combine=True."
+        )
+        raise DataError(cause, remedy, str(prefix))
     if later and max(later) != len(later):
         gap = next(number for number in itertools.count(1) if number not in later)
         cause = f"shard {gap} is missing, though {later[max(later)].name} is there"
@@ -138,7 +148,7 @@ def _shards(prefix: Path, *, combine: bool) -> list[Path]:
 
 
 def _join_shards(
-    request: Request, prefix: Path, dictionary: Dictionary | None, *, combine: bool, first: Column | None = None
+    request: Request, prefix: Path, dictionary: Dictionary | None, *, combine: bool | None, first: Column | None = None
 ) -> Sharded:
     columns = []
     for shard in _shards(prefix, combine=combine):

@@ -77,7 +77,7 @@ def _open_prefix(request: Request, prefix: Path) -> Contents | None:
     return mindspeed.open_set(request, prefix)
 
 
-def _open_pair(request: Request, prefix: Path, *, combine: bool) -> Contents:
+def _open_pair(request: Request, prefix: Path, *, combine: bool | None) -> Contents:
     column = request.pair(prefix) if Path(f"{prefix}.idx").exists() or not fairseq.is_raw(prefix) else None
     if column is not None and column.dialect == "megatron":
         return megatron.open_pair(request, column)

@@ -37,7 +37,7 @@ class Request:
 
     path: Path
     split: str | None
-    combine: bool
+    combine: bool | None
     dtype: BareDtype | None
     separator: int | None
     follow_links: bool

@@ -36,6 +36,11 @@ def one_set(request: Request, files: list[Path]) -> tuple[str | None, list[Path]
     return split, sorted(files, key=lambda file: re.sub(r"\d+", lambda number: number[0].zfill(20), str(file)))
 
 
+def is_held_out(name: str) -> bool:
+    """Whether it names a split that is not for training."""
+    return bool(_splits_in(name) - {"train", "training"})
+
+
 def _check_finished(files: list[Path]) -> None:
     for blocker in {file.with_name(re.sub(r"_\d+\.bin$", UNFINISHED, file.name)) for file in files}:
         if blocker.name.endswith(UNFINISHED) and blocker.exists():
