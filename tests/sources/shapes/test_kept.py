@@ -94,6 +94,8 @@ def test_a_table_with_types_keeps_them(prepare, values):
         (["5E-01", "1.25E+00"], [0.5, 1.25]),
         (["0.00001", "2"], [1e-5, 2.0]),
         (["1.000000000000000056e-01"], [0.1]),
+        (["1.5", "2", "1e-3", "0.10", "1.5"], [1.5, 2.0, 0.001, 0.1, 1.5]),
+        (["01.02", "11.3"], None),
         (["1.10", "1.1"], None),
         (["1", "1.0"], None),
         (["7", "007"], None),
@@ -104,8 +106,13 @@ def test_a_table_with_types_keeps_them(prepare, values):
     ],
     ids=str,
 )
-def test_cells_are_numbers_where_all_are_written_in_one_way(prepare, cells, numbers):
+def test_cells_are_numbers_unless_two_would_become_one(prepare, cells, numbers):
     assert repr(kept_in(prepare("a.csv", cells))) == repr(numbers or cells)
+
+
+def test_cells_in_mixed_spellings_take_more_of_any(prepare):
+    prepare("a.csv", ["1.5", "2", "0.10"])
+    assert kept_in(prepare("b.csv", ["1e-3", "3.0"], append=True)) == [1.5, 2, 0.1, 0.001, 3]
 
 
 def test_cells_are_judged_across_shards_and_spools(prepare):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterable, Sequence
+from decimal import Decimal, InvalidOperation
 from typing import NamedTuple
 
 import numpy as np
@@ -20,12 +21,14 @@ _READS_AS_JSON = re.compile(r'-?\d[\d.e+-]*|true|false|NaN|-?Infinity|[\[{"].*',
 # An id such as 007 or +49 is none.
 _NUMBER_CELL = re.compile(r"\s*(?:(?P<whole>0|-?[1-9]\d{0,17})|-?\d+(?:\.\d+|(?=[eE]))(?:[eE][-+]\d+)?)\s*", re.ASCII)
 
-# A column of cells is numbers only if all are written in one way, so that 1.1 and 1.10 never meet.
+# A column of cells is numbers only if no two become one, as 1.1 and 1.10 would. That is sure, for any number of cells
+# and for later ones, if all are written in one way.
 # `repr` gives 1.0, 0.5 and 1e-05; `short` gives 1 instead; `plain` gives 0.00001 too; and `power` gives 5e-01.
 # The others are Python's formats.
 _WHOLE_SPELLINGS = ("short", "plain", ".17g")
 SPELLINGS = (*_WHOLE_SPELLINGS, "repr", "power", *(f".{digits}{style}" for style in "fe" for digits in range(1, 21)))
-
+_MOST_COMPARED = 1 << 18  # Different cells in mixed spellings, which must be held to be compared.
+_PADDED = re.compile(r"-?0\d")  # As in the date 01.02.
 
 _WHOLE, _FLOAT = Field("int64", "one", is_extra=True), Field("float64", "one", is_extra=True)
 _STRINGS = ("word", "string like JSON", "int cell", "long cell", "float cell")
@@ -49,11 +52,16 @@ FORMS = {
 
 
 class SeenValues:
-    """The sorts of a kept field's values, and the spellings that fit all its cells."""
+    """The sorts of a kept field's values, and the spellings that fit all its cells.
+
+    Attributes:
+        cells: the cell of each number. None once two share one, one loses digits, or there are too many.
+    """
 
     def __init__(self) -> None:
         self.sorts: set[str] = set()
         self.spellings: tuple[str, ...] = SPELLINGS
+        self.cells: dict[float, str] | None = {}
 
     def add(self, values: Sequence[object], *, are_cells: bool) -> None:
         if are_cells and {*map(type, values)} <= {str}:
@@ -63,10 +71,23 @@ class SeenValues:
         if are_cells and self.spellings:
             cells = _NumberCells(values, sorts)
             self.spellings = tuple(one for one in self.spellings if cells.first_misspelt(one) is None)
+        if are_cells and self.cells is not None:
+            pairs = zip(values, sorts, strict=True)
+            numbers = [str(value).strip().lower() for value, sort in pairs if sort in ("int cell", "float cell")]
+            self._compare(numbers if all(map(_is_exact, numbers)) else None)
 
     def merge(self, other: SeenValues) -> None:
         self.sorts |= other.sorts
         self.spellings = tuple(one for one in self.spellings if one in other.spellings)
+        self._compare(None if other.cells is None else other.cells.values())
+
+    def _compare(self, cells: Iterable[str] | None) -> None:
+        if (known := self.cells) is None or cells is None:
+            self.cells = None
+            return
+        have_merged = any(known.setdefault(float(cell), cell) != cell for cell in cells)
+        if have_merged or len(known) > _MOST_COMPARED:
+            self.cells = None
 
 
 class Kept(NamedTuple):
@@ -74,7 +95,7 @@ class Kept(NamedTuple):
 
     Attributes:
         form: a name in `FORMS`; None for a store that recorded none, where a string may spell a number.
-        spellings: those that fit the cells so far.
+        spellings: those that fit the cells so far. With none, they are mixed, and any may follow.
         has_misspelt: some cells of the input don't have the first of those, and must be refused.
     """
 
@@ -89,7 +110,8 @@ class Kept(NamedTuple):
         if seen.sorts <= {"missing"}:
             raise DataError(f"no record has the field {name!r}", "Correct the name in keep (--keep).")
         fits = ((field, form) for form, (field, held) in FORMS.items() if sorts <= held)
-        return next(cls(field, form, seen.spellings) for field, form in fits if seen.spellings or form != "numbers")
+        stay_apart = bool(seen.spellings) or seen.cells is not None
+        return next(cls(field, form, seen.spellings) for field, form in fits if stay_apart or form != "numbers")
 
     @property
     def has_spellings(self) -> bool:
@@ -99,7 +121,9 @@ class Kept(NamedTuple):
     def narrowed(self, seen: SeenValues) -> Kept:
         """For more input to a store."""
         spellings = tuple(one for one in self.spellings if one in seen.spellings)
-        return Kept(self.field, self.form, spellings or self.spellings[:1], has_misspelt=not spellings)
+        return Kept(
+            self.field, self.form, spellings or self.spellings[:1], has_misspelt=bool(self.spellings) and not spellings
+        )
 
     def column(self, name: str, values: Sequence[object], *, are_cells: bool) -> Ragged:
         """A missing value is NaN, an empty string or None. Raises `RowError`."""
@@ -175,6 +199,14 @@ def _sort_of_cell(value: object) -> str:
     if not number["whole"]:
         return "float cell"
     return "int cell" if abs(int(value)) <= _EXACT_IN_FLOAT else "long cell"
+
+
+def _is_exact(cell: str) -> bool:
+    """Whether a float gives back all its digits."""
+    try:
+        return not _PADDED.match(cell) and Decimal(cell) == Decimal(repr(float(cell)))
+    except InvalidOperation:  # An exponent of many digits.
+        return False
 
 
 def _sort_of_whole(number: int) -> str:
