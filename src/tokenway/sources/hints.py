@@ -20,6 +20,7 @@ Likeness = Literal[
     "what the label is about",
     "a class",
     "a label",
+    "a review of the label",
 ]
 
 # A name's last word says what it is: `image_id` is an id, and `gold_passage` a passage. Plurals count too.
@@ -34,8 +35,7 @@ _MEASURES = (
     "quality|edu|perplexity|ppl|loss|language|lang|num|len|token|word|char|byte|view|like|vote|page|line|chunk|"
     "turn|round|step|level|difficulty|temperature|seed|formatting|embedding|vector|created|updated|added|user|repo"
 )
-_CORPUS_MARKS = "repo|dump|crawl|subset|corpus|license|licence|meta|metadata|seed"
-_PROVENANCE = f"url|uri|path|filename|source|{_CORPUS_MARKS}"
+_PROVENANCE = "url|uri|path|filename|source|repo|dump|crawl|subset|corpus|license|licence|meta|metadata|seed"
 _JUDGEMENTS = "label|class|sentiment|polarity|emotion|stance|intent|verdict|rating|star"
 _FORMS_OF_LABEL = "id|index|name|text"
 _VERDICTS = (
@@ -118,7 +118,7 @@ def names_position(name: str) -> bool:
 
 
 def shows_provenance(names: Collection[str]) -> bool:
-    """Whether a record says where it is from, as a corpus's documents do. Its other fields then only describe it."""
+    """Whether a record says where it is from, as a corpus's documents do, and many labelled sets too."""
     return any(_has_word(name, _PROVENANCE) and not _has_word(name, _MEDIA) for name in names)
 
 
@@ -139,11 +139,6 @@ def likeness_of(name: str) -> Likeness | None:
     if words[0] == "tool":
         return "tools"
     return next((likeness for likeness, known in _LAST_WORDS.items() if _is_one_of(words[-1], known)), None)
-
-
-def shows_corpus(names: Collection[str]) -> bool:
-    """By more than a `url`, a `path` or a `source`, which labelled sets that were gathered or scraped have too."""
-    return any(_has_word(name, _CORPUS_MARKS) for name in names)
 
 
 def is_lone_author(name: str, names: Collection[str]) -> bool:

@@ -26,7 +26,7 @@ from tokenway.sources.hints import (
     may_be_learnt,
     names_label,
     names_split,
-    shows_corpus,
+    shows_provenance,
 )
 from tokenway.sources.options import ReadOptions
 from tokenway.sources.readers.inputs import Input
@@ -185,7 +185,7 @@ def _telling_columns(schema: pa.Schema, options: ReadOptions) -> list[str]:
     roles = {*map(role_of, usable), *options.fields} - {None, "source"}
     if "url" in map(plain_name, schema.names) and not options.task:
         roles.discard("score")
-    is_corpus = roles == {"text"} and shows_corpus(schema.names)  # There, only a name can make a column matter.
+    is_corpus = roles == {"text"} and shows_provenance(schema.names)  # There, long values only describe the text.
     return [
         field.name
         for field in columns
@@ -195,7 +195,8 @@ def _telling_columns(schema: pa.Schema, options: ReadOptions) -> list[str]:
         or names_label(field.name)
         or names_split(field.name)
         or is_lone_author(field.name, names)
-        or ((likeness_beside_label(field.name) or may_be_learnt(field.name)) and not is_corpus)
+        or (likeness_beside_label(field.name) and not is_corpus)
+        or (may_be_learnt(field.name) and not (is_corpus and pa.types.is_nested(field.type)))
         or not (is_corpus or is_metadata(field.name) or pa.types.is_primitive(field.type))
     ]
 

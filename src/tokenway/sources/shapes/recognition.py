@@ -21,11 +21,12 @@ from tokenway.sources.roles import (
     usable_names,
 )
 from tokenway.sources.shapes.label_lists import FLAG, as_flag
-from tokenway.sources.shapes.tasks import CLASSIFICATION, MULTI_LABEL, TASKS, WEAK_LABELS, Match
+from tokenway.sources.shapes.tasks import CHAT, CLASSIFICATION, MULTI_LABEL, TASKS, WEAK_LABELS, Match
 from tokenway.sources.shapes.unused import Spare, spare_fields
 
 _SETTLE = "Say what the task is with --task, or what a field is with --field ROLE=NAME."
 _NAME_A_FIELD = "Say what a field is with --field ROLE=NAME."
+_ONE_OF_ANSWERS = re.compile(r"(response|answer|output|completion)(_?\d{1,2}|_[a-j])")
 _LIST_IN_CELL = re.compile(r"""\s*\[\s*(([\d'"]|true|false).*)?\]\s*""", re.DOTALL | re.IGNORECASE)
 
 
@@ -58,7 +59,7 @@ def recognise(record: Record, options: ReadOptions, expected: str | None = None)
             slots = _fit(pattern, roles, options.fields)
             if slots is None:
                 continue
-            keys = _keys(slots, roles)
+            keys = _keys(slots, _solution_first(roles) if task is CHAT else roles)
             match = Match(record, keys, roles.keys() - slots.keys(), options)
             if not options.task and (other := task.doubt(match)):
                 cause = f"the record could be for {task.name} or for {other}; {_found(record, options)}"
@@ -214,6 +215,12 @@ def _fit(pattern: str, roles: Collection[str], named: Mapping[str, str]) -> dict
     return slots if all(role in slots for role in named if role in roles) else None
 
 
+def _solution_first(roles: dict[str, list[str]]) -> dict[str, list[str]]:
+    """A worked `solution` ends in its `answer`. That is left unused, and so stops the job where it is no repeat."""
+    answers = {plain_name(name): name for name in roles.get("answer", ())}
+    return roles | {"answer": [answers["solution"]]} if answers.keys() == {"answer", "solution"} else roles
+
+
 def _keys(slots: Mapping[str, bool], roles: Mapping[str, list[str]]) -> dict[str, str]:
     keys: dict[str, str] = {}
     for role, takes_several in slots.items():
@@ -258,6 +265,12 @@ def _unknown(record: Record, roles: Collection[str], options: ReadOptions) -> Da
         remedy = f"{_NAME_A_FIELD} If there are no answers, use --task choices."
         return DataError(f"the record has choices, but lacks a question or an answer; {found}", remedy)
     if any(role in roles for role in ("prompt", "question", "instruction")):
+        if len(answers := [name for name in record if _ONE_OF_ANSWERS.fullmatch(plain_name(name))]) > 1:
+            remedy = (
+                "For preference pairs, give map (--map) a function that returns the prompt, with the better answer as "
+                f"chosen and the other as rejected. To train on one of them, give --field answer={answers[0]}."
+            )
+            return DataError(f"the record has several answers, and none is named chosen; {found}", remedy)
         remedy = "Name its field with --field answer=NAME (NAME.INNER for one inside), or use --task prompts."
         return DataError(f"the record has a prompt but no answer; {found}", remedy)
     return DataError(f"the record has no known shape; {found}", _SETTLE)

@@ -22,7 +22,6 @@ from tokenway.sources.hints import (
     names_origin,
     names_split,
     names_verdict,
-    shows_corpus,
     shows_provenance,
 )
 from tokenway.sources.options import ReadOptions
@@ -46,6 +45,7 @@ _SPLIT = re.compile("train|test|val|dev|eval", re.IGNORECASE)
 _LETTERED = re.compile(r"\(?A[).:] .*\bB[).:] ", re.DOTALL | re.IGNORECASE)
 _PLACE_OR_ID = re.compile(r"\w+://\S+|\d{4}-\d\d-\d\d.*|(?=.*\d)\S{16,}|\D{0,8}\d{4,}\S*")
 _FINAL_ANSWER = re.compile("(expected|final)_answer")  # The last line of a worked solution.
+_REVIEWS = ("accept", "reject", "ignore")  # What a labelling tool, such as Prodigy, records of each label.
 _LARGEST_LABEL = 100
 _LONGEST_SENTENCE = 200
 _NOT_WORDS = re.compile(r"[\W_]+")
@@ -103,7 +103,7 @@ class _Setting:
         """What it is if its value fits: one more column of 0 and 1, or the label of what seems to be plain text."""
         if any(role.startswith(FLAG) for role in self._keys):
             return None if is_row_id(name) else "a class"
-        if not self._is_plain_text or self._options.task or shows_corpus(self._record):
+        if not self._is_plain_text or self._options.task:
             return None
         is_unknown = self._is_corpus and may_be_learnt(name) and not (role_of(name) or names_label(name))
         return "a label" if is_unknown or is_lone_author(name, self._record) else None
@@ -114,6 +114,8 @@ class _Setting:
         if plain_name(name) == "score" and self._keys.keys() & {"answer", "completion"}:
             return None if self._options.task or shows_provenance(self._record) else Spare(name, None, None, True)
         role = self._role(name, own_name)
+        if role == "answer" and value in _REVIEWS and self._keys.keys() & {*_LABELS, "tags"}:
+            return Spare(name, None, "a review of the label", False)
         is_settled = role and _is_settled(role, name, self._record, self._keys, self._options)
         if is_settled or self._only_describes(own_name, value):
             return None
@@ -192,8 +194,13 @@ def check_spare(record: Record, spares: Collection[Spare], values: Values) -> No
     listed = shlex.quote(",".join(names))
     remedy = f"To do without it, add --ignore {listed} (ignore={names}); to carry it along, --keep {listed}"
     first = next(iter(found))
-    if role := _free_role(first, lookup(record, first.name), values):
+    if first.likeness == "a review of the label":
+        accepted = f"where=lambda record: record[{first.name!r}] == 'accept'"
+        remedy = f"Keep only the accepted records, with {accepted} (--where FILE.py:NAME). {remedy}"
+    elif role := _free_role(first, lookup(record, first.name), values):
         remedy += f"; to use it, --field {shlex.quote(f'{role}={first.name}')}"
+    if first.likeness == "a label":
+        remedy += ". If these are plain texts, give --task text"
     cause = f"these records have no use for {' and '.join(found.values())}, which may bear on what is trained"
     raise UnusedFieldError(cause, f"{remedy}.")
 
@@ -241,6 +248,8 @@ def _is_settled(role: str, name: str, record: Record, keys: Mapping[str, str], o
         return bool(options.task) or shows_provenance(record)
     if role in _DESCRIBING or role in options.fields:
         return True
+    if role == "answer" and role in keys:  # Beside a solution, which must hold it.
+        return False
     if options.task and role in _ANSWERS | _LABELS:  # The task says what is learnt.
         return True
     if "messages" in keys and role == "prompt":  # With an id of its own, it is what the chat was grown from.
@@ -262,6 +271,8 @@ def _why_it_matters(spare: Spare, value: object, values: Values) -> str | None:
         return None
     if likeness == "a class":
         return None if as_flag(value) is None else f"it looks like {likeness}"
+    if likeness == "a review of the label":
+        return None if value == "accept" else f"it looks like {likeness}"
     if likeness == "a label":
         return f"it looks like {likeness}" if _is_label(spare.name, value, values) else None
     if likeness == "a loss switch":
@@ -375,6 +386,8 @@ def _free_role(spare: Spare, value: object, values: Values) -> str | None:
         return "target" if isinstance(value, str) and is_prose(value) else "label"
     if spare.may_judge and _is_judgement(value, values):
         return None
+    if spare.role == "answer" and "answer" in values:
+        return "answer"
     if values.keys() == {"text", "label"} and spare.likeness != "media":
         return "text_pair"
     is_input = spare.role in _INPUTS if spare.role else spare.likeness in (None, "a passage", *_ROLE_FOR)
