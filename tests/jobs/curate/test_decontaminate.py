@@ -39,7 +39,15 @@ def test_an_ngram_is_found_at_every_place_and_not_across_rows():
     rows += [range(126, 133), range(140, 145)]
     clean = tw.decontaminate(Foreign([{"input_ids": list(ids)} for ids in rows], "uint16"), held_out)
     clean = pickle.loads(pickle.dumps(clean))
-    assert (clean.left_out.tolist(), clean.losses, clean.too_short, clean.common) == ([0, 1], (2, 0, 27), 1, [])
+    assert (clean.left_out.tolist(), clean.losses, clean.too_short, clean.common) == ([0, 1, 6], (3, 0, 32), 1, [])
+
+
+def test_a_short_held_out_row_drops_only_its_copies(smollm, tmp_path):
+    pairs = [("Is it?", "Yes."), ("Is it not?", "Yes."), ("Is it?", "Yes. No."), (QUESTION, "Yes.")]
+    records = [{"source": source, "target": target} for source, target in pairs]
+    store = tw.prepare(records, tmp_path / "store", smollm)
+    clean = tw.decontaminate(store, tw.subset(store, [0, 3]))
+    assert (clean.left_out.tolist(), clean.too_short) == ([0, 3], 1)
 
 
 def chat(question, answer, system=None):

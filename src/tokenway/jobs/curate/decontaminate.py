@@ -12,10 +12,10 @@ from tokenway.core.errors import DataError, check_int, strict_options
 from tokenway.core.ragged import Array, Ragged
 from tokenway.jobs.curate.boilerplate import added_pieces, covered_by
 from tokenway.jobs.curate.ngrams import NGrams
-from tokenway.jobs.curate.scanning import check_whole_rows, runs, sequences_of
+from tokenway.jobs.curate.scanning import check_whole_rows, hashes_of, runs, sequences_of
 from tokenway.rows.batch import Losses
 from tokenway.rows.kinds import KindName
-from tokenway.rows.located import MappedRows
+from tokenway.rows.located import MappedRows, Spans
 from tokenway.rows.reading.settle import Alignments
 from tokenway.views.combined import check_same_tokens
 from tokenway.views.inputs import RowsLike, as_view
@@ -63,7 +63,7 @@ def decontaminate(
     held_rows, set_sizes = row_of_sequence[ngrams.owners], np.array([len(view) for view in sets])
     if not len(held_rows):
         raise DataError(f"no held-out row has {n} tokens, so nothing could match", "Give a smaller n.")
-    too_short = int(set_sizes.sum()) - len(np.unique(held_rows))
+    short = np.delete(np.arange(set_sizes.sum()), held_rows)
 
     tokens, as_stored = source.sizes().sum(axis=0), source.in_stored_order(np.arange(len(source)))
     found, counts = ngrams.find(source, as_stored, tokens[as_stored])
@@ -72,15 +72,21 @@ def decontaminate(
     is_common = _inside(ngrams.starts[common], ngrams.stops[common], len(is_own))
     if len(common):  # Each longer n-gram holds one of the first, so only the rows that were found can have one.
         found, _ = NGrams(sequences, is_own & ~is_common, n).find(source, found, tokens[found])
+    if len(short):
+        hashes, sizes = np.zeros(set_sizes.sum(), np.uint64), np.zeros(set_sizes.sum(), np.int64)
+        np.add.at(hashes, row_of_sequence, hashes_of([Spans.of(sequences)]))
+        np.add.at(sizes, row_of_sequence, sequences.lengths)
+        alike = as_stored[np.isin(tokens[as_stored], sizes[short])]
+        found = np.union1d(found, alike[np.isin(_row_hashes(source, alike, tokens[alike]), hashes[short])])
     kept = np.delete(np.arange(len(source)), found)
-    return Decontaminated(source, kept, losses_without(source, found), too_short, _passages(sequences, is_common))
+    return Decontaminated(source, kept, losses_without(source, found), len(short), _passages(sequences, is_common))
 
 
 class Decontaminated(Masked):
     """The rows in which no held-out n-gram was found.
 
     Attributes:
-        too_short: how many held-out rows could not be looked for, since they have no sequence of `n` tokens.
+        too_short: how many held-out rows have no sequence of `n` tokens, so that only exact copies were looked for.
         common: the ids of each passage that was taken for boilerplate because so many rows have it.
     """
 
@@ -108,6 +114,15 @@ def _read(sets: list[View]) -> tuple[Ragged, Array]:
                 rows.append(first + run.start + places)
         first += len(view)
     return Ragged.concatenate(sequences), np.concatenate(rows)
+
+
+def _row_hashes(view: View, rows: Array, tokens: Array) -> Array:
+    """For each of `rows`, which have so many `tokens`, the sum of its sequences' hashes."""
+    hashes = np.zeros(len(rows), np.uint64)
+    for run in runs(tokens):
+        for spans, places in sequences_of(view, rows[run]):
+            np.add.at(hashes, run.start + places, hashes_of([spans]))
+    return hashes
 
 
 def _is_common(numbers: Array, rows: Array, set_sizes: Array) -> Array:

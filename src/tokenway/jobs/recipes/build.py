@@ -29,7 +29,7 @@ from tokenway.views.subset import split, subset
 from tokenway.views.view import View
 from tokenway.views.windows import windows
 
-_CURATING_RULES = 1  # Raise it when dedup or decontaminate would find other rows, so that saved results are not used.
+_CURATING_RULES = 2  # Raise it when dedup or decontaminate would find other rows, so that saved results are not used.
 
 
 @strict_options
@@ -158,7 +158,7 @@ def _left_out(view: View, against: list[View], options: Mapping[str, Any]) -> tu
         return dedup(view).left_out, ""
     clean, remark = decontaminate(view, against, **options), ""
     if clean.too_short:
-        remark += f" Too short to look for: {plural(clean.too_short, 'held-out row')}."
+        remark += f" Too short to match except as a whole row: {plural(clean.too_short, 'held-out row')}."
     if clean.common:
         remark += f" Taken for boilerplate: {plural(len(clean.common), 'passage')}."
     return clean.left_out, remark
