@@ -11,6 +11,7 @@ import tokenizers
 import tokenway as tw
 from tests.made_up import plain
 from tokenway.jobs.recipes import build, folder
+from tokenway.store.native.claim import Claim
 from tokenway.store.native.staging import staging
 
 RECIPE = """\
@@ -62,7 +63,7 @@ def test_a_recipe_gives_what_the_same_calls_give(recipe, tmp_path, command):
     assert command("build", recipe, "--rows", 16).startswith(
         "web: where left out 1 record.\n"
         "web: dedup left out 1 row, 3 tokens.\n"
-        "web: decontaminate left out 1 row, 5 tokens. Too short to look for: 1 held-out row.\n\n"
+        "web: decontaminate left out 1 row, 5 tokens. Too short to match except as a whole row: 1 held-out row.\n\n"
         "Source  Rows  Tokens  Rows drawn  Tokens drawn  Of tokens  Epochs\n"
         "web        3       9          12            36      69.2%   4.000\n"
         "books      2       8           4            16      30.8%   2.000\n"
@@ -145,6 +146,31 @@ def test_a_store_that_the_recipe_did_not_make_is_never_replaced(maker, recipe, t
         with pytest.raises(tw.DataError, match=r"recipe.yaml:11, .*This recipe did not make it"):
             tw.build(recipe)
     assert tw.Store.open(out).fingerprint == before
+
+
+@pytest.mark.parametrize("is_published", [False, True])
+def test_a_build_that_is_killed_as_it_publishes_still_owns_the_store(is_published, recipe, tmp_path, monkeypatch):
+    commit = Claim.commit
+
+    def killed(claim, manifest):
+        if is_published or claim.out.name != "books":
+            commit(claim, manifest)
+        if claim.out.name == "books":
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Claim, "commit", killed)
+        for text in ("e", "e f", "e f g"):
+            write(tmp_path / "books.jsonl", text)
+            with pytest.raises(KeyboardInterrupt):
+                tw.build(recipe)
+    for text in ("h", "h h"):
+        write(tmp_path / "books.jsonl", text)
+        assert len(tw.build(recipe).sources[1][0]["input_ids"]) == len(text.split()) + 1
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(Claim, "commit", killed)
+            write(tmp_path / "books.jsonl", "a b c d")
+            tw.build(recipe)
 
 
 def test_ranks_open_what_was_built_without_reading_or_searching(recipe, tmp_path, monkeypatch):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import io
 import time
 from collections.abc import Callable, Mapping
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from tokenway.core.errors import DataError
 from tokenway.core.files.checksums import digest, file_facts
@@ -22,6 +24,7 @@ from tokenway.jobs.prepare.rerun import DamagedError
 from tokenway.jobs.recipes.recipe import Recipe, Source
 from tokenway.store.native.claim import LostError
 from tokenway.store.native.manifest import MANIFEST
+from tokenway.store.native.staging import announcing
 
 _NO_STORE = "none"
 _SECONDS_BETWEEN_TRIES = 0.5
@@ -30,8 +33,9 @@ _SECONDS_BETWEEN_TRIES = 0.5
 class Folder:
     """`job` has the options of `prepare` that say how it runs. With None, nothing is prepared or written.
 
-    A store is told by its manifest's checksum. Each source has two receipts: `made` has that of the store that this
-    recipe made, or began; `checked` has that of the one last found to be up to date, with the source's settings.
+    A store is told by its manifest's checksum. Each source has three receipts: `made` has that of the store that this
+    recipe made, began or is about to publish; `replaced` has that of its own earlier one, until the new one is there;
+    `checked` has that of the one last found to be up to date, with the source's settings.
     """
 
     def __init__(self, recipe: Recipe, job: Mapping[str, Any] | None, say: Callable[[str], None]) -> None:
@@ -47,7 +51,8 @@ class Folder:
         has_waited = False
         while True:
             try:
-                self._bring_up_to_date(source, self._job)
+                with announcing(functools.partial(self._claim, source)):
+                    self._bring_up_to_date(source, self._job)
                 return self._out / source.name
             except (BusyError, LostError):
                 if not has_waited:
@@ -60,17 +65,27 @@ class Folder:
         if not out.exists():
             self._note(source, "made", _NO_STORE)
         try:
-            store = prepare(out=out, **source.origin.options, **job)
+            prepare(out=out, **source.origin.options, **job)
         except (ChangedError, DamagedError) as error:
-            if not self._says(source, "made", self._checksum(source)):
+            if not self._is_own(source, self._checksum(source)):
                 remedy = "This recipe did not make it, so it is left alone. Move or delete it, or choose another out."
                 raise DataError(error.cause, remedy, error.place) from None
             self._say(f"{source.name}: preparing it again, since {error.cause.partition(', but ')[2] or error.cause}.")
-            store = prepare(out=out, overwrite=True, **source.origin.options, **job)
+            prepare(out=out, overwrite=True, **source.origin.options, **job)
         checksum = self._checksum(source)
-        if store.is_new:
+        if self._is_own(source, checksum):
             self._note(source, "made", checksum)
+        self._note(source, "replaced", "")
         self._note(source, "checked", checksum + source.settings)
+
+    def _claim(self, source: Source, manifest: bytes) -> None:
+        """The job may be killed on either side of publishing, so both stores get a receipt."""
+        if self._is_own(source, old := self._checksum(source)):
+            self._note(source, "replaced", old)
+        self._note(source, "made", xxhash.xxh3_64_hexdigest(manifest))
+
+    def _is_own(self, source: Source, checksum: str) -> bool:
+        return self._says(source, "made", checksum) or self._says(source, "replaced", checksum)
 
     def curated(self, identity: object, find: Callable[[], tuple[Array, str]]) -> tuple[Array, str]:
         """The rows to leave out and a remark on them. Finding them reads every token, so they are kept."""

@@ -6,7 +6,8 @@ import contextlib
 import json
 import shutil
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ from tokenway.store.native.claim import DONE, Claim, LostError
 from tokenway.store.native.manifest import MANIFEST, OUR_NAMES, Manifest, Shard
 
 _SECONDS_BETWEEN_CHECKS = 30  # A run that has lost should not work on for hours.
+_announce: ContextVar[Callable[[bytes], None]] = ContextVar("announce", default=lambda manifest: None)
 
 
 class _Job(msgspec.Struct):
@@ -151,7 +153,9 @@ class Staging:
             self._upload(manifest, self.out)
         else:
             self._move(manifest, self.out)
-        self._claim.commit(manifest.to_bytes())
+        contents = manifest.to_bytes()
+        _announce.get()(contents)
+        self._claim.commit(contents)
 
     def _upload(self, manifest: Manifest, out: Url) -> None:
         at_once(lambda name: (out / name).upload(self.scratch.folder / name), manifest.side_files())
@@ -216,6 +220,16 @@ def staging(out: Location, *, overwrite: bool, has_remote_workers: bool = False)
             if not isinstance(error, UrlError):
                 claim.check()  # The winner deletes what the others were working on.
             raise
+
+
+@contextlib.contextmanager
+def announcing(listener: Callable[[bytes], None]) -> Iterator[None]:
+    """Within this, `listener` gets each manifest just before it is published, and so before a kill can come between."""
+    token = _announce.set(listener)
+    try:
+        yield
+    finally:
+        _announce.reset(token)
 
 
 def _release(claim: Claim) -> None:
