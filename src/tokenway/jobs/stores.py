@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
@@ -15,6 +16,7 @@ from tokenway.core.files.locations import Locator, PathOrUrl
 from tokenway.core.ragged import Array, Ragged
 from tokenway.rows.located import Spans
 from tokenway.store.columns.column import Column
+from tokenway.store.columns.readers import stretches
 from tokenway.store.contents import Contents, Source
 from tokenway.store.store import Store
 
@@ -22,6 +24,8 @@ if TYPE_CHECKING:
     from tokenway.views.view import View
 
     StoreLike = Store | View | PathOrUrl
+
+_VALUES_AT_ONCE = 1 << 20
 
 
 def as_store(rows: StoreLike, split: str | None = None, locator: Locator | None = None) -> Store:
@@ -94,6 +98,7 @@ class _ViewReader:
     def __init__(self, view: View, name: str, bases: Sequence[Store]) -> None:
         self._view, self._name, self._field = view, name, view.schema.fields[name]
         self._is_as_stored = all(name in store.readers for store in bases) and not view.form.is_joined
+        self._bases = bases
         self._own = [store.readers[name] for store in bases if name in store.readers]
         self.dtype = np.result_type(*(reader.dtype for reader in self._own))
         if name == "labels" and len(self._own) < len(bases):  # Text that is mixed with chats has its ids for labels.
@@ -119,6 +124,12 @@ class _ViewReader:
         return [sequence.name for sequence in self._view.schema.sequences].index(self._field.sequence)
 
     def locate(self, indices: Array) -> Spans:
+        if len(indices) < 2 or self._copy is None:
+            return self._in_view(indices)
+        values, places = self._copy
+        return Spans.of(values, places[indices])
+
+    def _in_view(self, indices: Array) -> Spans:
         from tokenway.rows.pieces import numbers_of
 
         located = self._view.pieces(indices).fields
@@ -133,6 +144,28 @@ class _ViewReader:
 
     def read(self, start: int, stop: int) -> Ragged:
         return self.locate(np.arange(start, stop)).read()
+
+    @functools.cached_property
+    def _copy(self) -> tuple[Ragged, Array] | None:
+        """Shuffled rows from a bucket that overflow its cache, in a temporary file; and each one's place there.
+
+        They are copied in their stored order, since in their own each stretch would download all the data again.
+        """
+        remotes = [store.remote for store in dict.fromkeys(self._bases) if store.remote]
+        if sum(one.size for one in remotes) <= min((one.cache_bytes for one in remotes), default=0) // 2:
+            return None
+        if self._view.form.is_joined or (order := self._view.stored_order) is None:
+            return None
+        lengths, sizes = [], self._view.sizes().sum(axis=0)[order] * self._field.width
+        with tempfile.TemporaryFile() as file:
+            for start, stop in stretches(sizes, _VALUES_AT_ONCE):
+                part = self._in_view(order[start:stop]).read()
+                file.write(part.values.data)
+                lengths.append(part.lengths)
+            file.write(bytes(self.dtype.itemsize))  # An empty file can't be mapped.
+            file.flush()
+            values = np.memmap(file, self.dtype, "r")[:-1]
+        return Ragged.from_lengths(values, np.concatenate(lengths)), np.argsort(order)
 
     def columns(self) -> Iterator[Column]:
         return (column for reader in self._own for column in reader.columns())

@@ -160,3 +160,20 @@ def test_shards_with_equal_files_share_their_download(s3, tmp_path):
     store = tw.Store.open(s3.upload(local.path, "store"))
     assert store.locate(np.arange(6))["input_ids"].read().tolist() == [[5, 6]] * 6
     assert s3.sent(r"\.bin") == 8
+
+
+@pytest.mark.parametrize("job", ["convert", "export"])
+def test_shuffled_rows_that_overflow_the_cache_are_downloaded_once(s3, url, texts, tmp_path, monkeypatch, job):
+    monkeypatch.setattr("tokenway.jobs.convert.merged.Merged.chunks.__defaults__", (1 << 15,))
+
+    def written(store, out):
+        rows = tw.subset(store, slice(800), seed=1)
+        if job == "convert":
+            tw.convert(rows, out / "rows", "megatron")
+        else:
+            tw.export(rows, out, 1024, 8, overflow="cut")
+        return {path.relative_to(out): path.read_bytes() for path in out.rglob("*.bin")}
+
+    remote = tw.Store.open(url, cache=tmp_path / "cache", cache_bytes=1 << 17)
+    assert written(remote, tmp_path / "remote") == written(texts, tmp_path / "local") != {}
+    assert s3.sent(r"input_ids\.bin") < 1.1 * 2 * texts.tokens
