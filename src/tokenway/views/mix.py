@@ -168,6 +168,11 @@ class Mix(Combined):
     def sources(self) -> Sequence[View]:
         return self._sources
 
+    @property
+    def blocks(self) -> list[int]:
+        """Each source's part of `shuffle_block`."""
+        return [course.block for course in self._courses]
+
     def sources_of(self, indices: Array | Sequence[int]) -> Array:
         """The number of the source of each row, such as those of `batch.rows`; -1 for filler."""
         rows = np.asarray(indices, np.int64)

@@ -88,6 +88,17 @@ def test_a_full_shuffle_that_would_thrash_is_refused_and_the_block_that_it_names
         tw.Loader(rows, 8, shuffle_block=len(rows) // 2)
 
 
+@pytest.mark.parametrize("make", [tw.pack, tw.windows])
+def test_each_source_of_a_mix_keeps_its_own_packs_in_the_cache(in_memory, tmp_path, make):
+    def mixed(cache_bytes):
+        store = tw.Store.open(in_memory[0], cache=tmp_path / str(cache_bytes), cache_bytes=cache_bytes)
+        return tw.mix([make(tw.subset(store, slice(start, start + 1000)), 2048) for start in range(0, 6000, 1000)])
+
+    with pytest.raises(tw.DataError, match=r"each source's packs or windows.*Raise cache_bytes"):
+        tw.Loader(mixed(1 << 20), 8, shuffle_block=60)
+    tw.Loader(mixed(1 << 22), 8, shuffle_block=60)
+
+
 def test_orders_that_need_little_at_a_time_are_not_refused(in_memory, tmp_path):
     store = tw.Store.open(in_memory[0], cache=tmp_path, cache_bytes=1 << 20)
     tw.Loader(store, 8, shuffle=False)

@@ -12,9 +12,11 @@ import numpy as np
 
 from tokenway.batching.order.order import Order, Steps
 from tokenway.core.errors import DataError
+from tokenway.core.ragged import Array
 from tokenway.rows.located import Remote
 from tokenway.rows.pieces import Pieces
-from tokenway.views.plans.blocks import count_stripes
+from tokenway.views.mix import Mix
+from tokenway.views.plans.blocks import NEIGHBOURS, count_stripes
 from tokenway.views.view import View
 
 T = TypeVar("T")
@@ -29,6 +31,7 @@ _USABLE = 0.9  # Of a cache. The rest is for indexes.
 class _Demand(NamedTuple):
     """What a view asks of the cache that its remote stores share. `row_bytes` is a mean over all its rows."""
 
+    cache: str
     cache_bytes: int
     size: int
     row_bytes: float
@@ -47,7 +50,7 @@ def _demands(view: View) -> list[_Demand]:
         size = sum(remote.size for remote in shared)
         row_bytes = size / max(tokens, 1) * view.tokens / len(view)
         chunk_bytes = max(remote.chunk_bytes for remote in shared)
-        demands.append(_Demand(shared[0].cache_bytes, size, max(row_bytes, 1), chunk_bytes))
+        demands.append(_Demand(shared[0].cache, shared[0].cache_bytes, size, max(row_bytes, 1), chunk_bytes))
     return demands
 
 
@@ -76,19 +79,36 @@ def check_cache(view: View, order: Order) -> None:
                 f"since the cache holds {demand.cache_bytes:,}"
             )
             raise DataError(cause, f"Give shuffle_block, such as {block}, or raise cache_bytes.")
-        stripes = count_stripes(len(view), view.tokens, order.block)
-        # At best each rank has a node of its own, and so only its share of the stripes.
-        nodes = min(order.world_size, stripes)
-        in_block, in_chunks = order.block * demand.row_bytes / nodes, stripes * demand.chunk_bytes / nodes
-        if in_block + in_chunks > room:
+        in_block, in_neighbours, in_chunks = used = _in_use(view, order.block, order.world_size, demand.cache)
+        if used.sum() > room:
             cause = (
-                f"shuffle_block={order.block} keeps {in_block + in_chunks:,.0f} bytes in use, "
+                f"shuffle_block={order.block} keeps {used.sum():,.0f} bytes in use, "
                 f"and the cache holds {demand.cache_bytes:,}"
             )
-            if in_chunks > in_block + room / 4:
+            if in_neighbours > in_chunks and (order.block <= block or in_neighbours + in_chunks > room):
+                cause += f": each source's packs or windows are made from {NEIGHBOURS} neighbours, at several places"
+                raise DataError(cause, "Raise cache_bytes.")
+            if in_chunks > in_block + room / 4 or order.block <= block:
                 remedy = "Raise cache_bytes. Or, if an earlier release wrote the store, convert it --to tokenway."
                 raise DataError(f"{cause}: the store is fetched {demand.chunk_bytes:,} bytes at a time", remedy)
             raise DataError(cause, f"Give a smaller shuffle_block, such as {block}, or raise cache_bytes.")
+
+
+def _in_use(view: View, block: int, world_size: int, cache: str) -> Array:
+    """The bytes of a node's cache that hold the block, the neighbours of its packs or windows, and parts of chunks."""
+    used = np.zeros(3)
+    if isinstance(view, Mix):  # Each source is read at places of its own.
+        for source, part, count in zip(view.sources, view.blocks, view.counts, strict=True):
+            used += _in_use(source, part, world_size, cache) if count else 0
+        return used
+    for demand in _demands(view):
+        if demand.cache == cache:
+            stripes = count_stripes(len(view), view.tokens, block)
+            neighbours = NEIGHBOURS if view.form.has_packs or view.form.changes_by_epoch else 0
+            used[:] = block * demand.row_bytes, stripes * neighbours * demand.row_bytes, stripes * demand.chunk_bytes
+            # At best each rank has a node of its own, and so only its share of the stripes.
+            used *= min(demand.size / used.sum(), 1) / min(world_size, stripes)
+    return used
 
 
 def is_remote(view: View) -> bool:
