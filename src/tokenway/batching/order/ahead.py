@@ -104,7 +104,8 @@ def _in_use(view: View, block: int, world_size: int, cache: str) -> Array:
     for demand in _demands(view):
         if demand.cache == cache:
             stripes = count_stripes(len(view), view.tokens, block)
-            neighbours = NEIGHBOURS if view.form.has_packs or view.form.changes_by_epoch else 0
+            # Neighbours are shuffled in groups, and a pack reaches into the next group.
+            neighbours = NEIGHBOURS * (2 if view.form.has_packs else int(view.form.changes_by_epoch))
             used[:] = block * demand.row_bytes, stripes * neighbours * demand.row_bytes, stripes * demand.chunk_bytes
             # At best each rank has a node of its own, and so only its share of the stripes.
             used *= min(demand.size / used.sum(), 1) / min(world_size, stripes)
