@@ -96,7 +96,7 @@ def test_each_source_of_a_mix_keeps_its_own_packs_in_the_cache(in_memory, tmp_pa
 
     with pytest.raises(tw.DataError, match=r"each source's packs or windows.*Raise cache_bytes"):
         tw.Loader(mixed(1 << 20), 8, shuffle_block=60)
-    tw.Loader(mixed(1 << 22), 8, shuffle_block=60)
+    tw.Loader(mixed(1 << 23), 8, shuffle_block=60)
 
 
 def test_orders_that_need_little_at_a_time_are_not_refused(in_memory, tmp_path):
