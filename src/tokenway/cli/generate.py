@@ -216,6 +216,8 @@ def _schema(given: str | None) -> object:
         return given
     try:
         return json.loads(Path(given).read_bytes())
+    except OSError as error:
+        raise DataError(str(error.strerror), "Give --json-schema a file, or the JSON itself.", given) from None
     except ValueError as error:
         raise DataError(f"this is not JSON: {error}", "Give a file that holds a JSON schema.", given) from None
 

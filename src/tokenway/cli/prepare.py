@@ -30,14 +30,18 @@ def prepare(
     out: Annotated[str, Option(metavar="DIR", help="The store's folder, or its URL.")],
     tokenizer: Annotated[str, Option(metavar="NAME", help="A Hugging Face model name, a folder or a tokenizer.json.")],
     split: Annotated[str | None, Option(metavar="NAME", help="Of inputs with several: train, test... or all.")] = None,
-    task: Annotated[str | None, Option(help="What the records are for, where their fields don't settle it.")] = None,
+    task: Annotated[
+        str | None, Option(help="Such as chat, text or classification, where the fields don't settle it.")
+    ] = None,
     fields: Annotated[Names, Option("--field", "--fields", metavar="ROLE=NAME", help="As in text=body.")] = None,
     keep: Annotated[Names, Option(metavar="NAME,...", help="Fields to carry along in each row.")] = None,
     ignore: Annotated[Names, Option(metavar="NAME,...", help="Fields, and keys of messages, to leave out.")] = None,
     where: Annotated[str | None, Option(metavar="FILE.py:NAME", help="A function: whether to keep a record.")] = None,
     map: Annotated[str | None, Option(metavar="FILE.py:NAME", help="A function that rewrites each record.")] = None,
     align: Annotated[Names, Option(metavar="NAME=HOW", help="Beside ready-made ids: input, target or list.")] = None,
-    classes: Annotated[str | None, Option(metavar="NAME,...|STORE", help="The labels' names, or a store's.")] = None,
+    classes: Annotated[
+        str | None, Option(metavar="NAME,...|STORE", help="The labels in the order to number them, or a store's.")
+    ] = None,
     labels_as: Annotated[
         str | None, Option(metavar="HOW", help="0-based, 1-based, letter or text; for lists, classes or multi-hot.")
     ] = None,

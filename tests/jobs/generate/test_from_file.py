@@ -340,6 +340,8 @@ def test_the_commands_grammars_logprobs_beams_and_drafts(command, folder, model,
     def text_of(*flags):
         return command("generate", folder, "a b a b", "--max-new-tokens", 6, *flags)
 
+    with pytest.raises(tw.DataError, match=r"schema\.json: No such file.*--json-schema"):
+        text_of("--json-schema", tmp_path / "schema.json")
     (tmp_path / "schema.json").write_text('{"const": [1,2]}')
     assert text_of("--json-schema", tmp_path / "schema.json").rstrip().endswith("[1, 2]")
     assert text_of("--choices", '["a, b"]').rstrip().endswith("a, b")
@@ -375,3 +377,13 @@ def test_generate_and_generate_file_have_one_default_length(gpt2, tmp_path):
     (result,) = tw.generate(model, gpt2, [5], endless)
     summary = tw.generate_file(model, gpt2, [{"input_ids": [5]}], tmp_path / "out.jsonl", endless, progress=False)
     assert len(result.token_ids) == summary.tokens == 256
+
+
+def test_a_wrong_field_name_is_found_before_the_model_is_loaded(gpt2, tmp_path, out):
+    with pytest.raises(tw.DataError, match=r"record 1: .*--field prompt=NAME.*--on-error skip"):
+        tw.generate_file(tmp_path / "no_model", gpt2, iter([{"ask": "Why?"}]), out)
+
+
+def test_the_summary_says_what_cut_the_results_short(model, gpt2, out):
+    summary = tw.generate_file(model, gpt2, iter(MANY[:2]), out, GREEDY, max_new_tokens=1)
+    assert "Cut short: 2 results, by --max-new-tokens" in str(summary)

@@ -44,7 +44,8 @@ def load_model(
         model = loader.from_pretrained(name, dtype=dtype, **where)
     except (OSError, ValueError) as error:
         cause = f"transformers can't load it as a language model: {str(error).splitlines()[0]}"
-        raise DataError(cause, "Give a Hugging Face model name, or a model's folder.", f"model {name}") from None
+        remedy = "Give the Hugging Face name or the folder of a model that writes text: causal or encoder-decoder."
+        raise DataError(cause, remedy, f"model {name}") from None
     return model.to(place)
 
 

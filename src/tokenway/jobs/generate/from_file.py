@@ -28,6 +28,7 @@ from tokenway.jobs.generate.job import Generation, Job, JobOptions, Model, Promp
 from tokenway.jobs.generate.records import FileOptions, Found, PromptReader, RecordOptions, Records, as_json
 from tokenway.jobs.generate.resume import Output, State, draft_for, move
 from tokenway.jobs.progress import progress_bar
+from tokenway.jobs.terminal import plural
 from tokenway.sampling.noise import row_seeds
 from tokenway.sampling.params import Controls, SamplingParams
 from tokenway.sources.options import DELIMITED, TABLES
@@ -129,6 +130,8 @@ def generate_file(
         earlier = output.earlier or fresh
         records = Records(inputs, fields, (path, rejects), locator, draft.path, **cast(FileOptions, own(FileOptions)))
         reader = PromptReader(records, tokenizer, earlier.date, **cast(RecordOptions, own(RecordOptions)))
+        # A wrong field name shouldn't wait for the model to load.
+        found = iter(records) if skips else _with_first_checked(iter(records), reader)
         job = Job(
             model,
             tokenizer,
@@ -139,7 +142,7 @@ def generate_file(
             **cast(JobOptions, own(JobOptions)),
         )
         queue = _Queue(draft.path, job, grammar)
-        queue.fill(records, reader, skips=skips)
+        queue.fill(found, records.grammar_fields, reader, skips=skips)
 
         layout = _Layout.beside(
             queue.names, reader, job.n, has_ids=ids, has_logprobs=options.get("logprobs") is not None
@@ -160,6 +163,8 @@ def generate_file(
     notes = _notes(records, reader, layout)
     if queue.skipped:
         notes.append(f"Skipped {queue.skipped:,} records: see {rejects}")
+    if cut := state.finish_reasons.get("length"):
+        notes.append(f"Cut short: {plural(cut, 'result')}, by --max-new-tokens or the end of the model's context")
     if failed := state.finish_reasons.get("error"):
         notes.append(f"{failed:,} results broke off, as their logits held NaN or allowed no token")
     return Summary(path, queue.count * job.n, queue.skipped, state.tokens, state.finish_reasons, state.seed, notes)
@@ -183,6 +188,22 @@ def _checked_out(out: Location) -> Location:
     return path
 
 
+def _with_first_checked(records: Iterator[Found], reader: PromptReader) -> Iterator[Found]:
+    first = next(records, None)
+    if first is None:
+        return records
+    try:
+        reader.read(first)
+    except DataError as error:
+        raise _refusal(first, error) from None
+    return itertools.chain([first], records)
+
+
+def _refusal(found: Found, error: DataError) -> DataError:
+    remedy = f"{error.remedy} To pass over such records, add --on-error skip."
+    return DataError(error.cause, remedy, error.place).at(found.place)
+
+
 class _Queue:
     """The checked prompts with their records, in a file in `folder`.
 
@@ -201,7 +222,9 @@ class _Queue:
         self.names: set[str] = set()
         self.checksum = ""
 
-    def fill(self, records: Records, reader: PromptReader, *, skips: bool) -> None:
+    def fill(
+        self, records: Iterator[Found], grammar_fields: Mapping[str, str], reader: PromptReader, *, skips: bool
+    ) -> None:
         checksum, first_error = xxhash.xxh3_64(), None
         with self._path.open("w", encoding="utf-8") as queue, self.rejects.open("w", encoding="utf-8") as rejects:
             for number, found in enumerate(records):
@@ -210,8 +233,7 @@ class _Queue:
                     room = self._job.room(ids, self._params, grammar)
                 except DataError as error:
                     if not skips:
-                        remedy = f"{error.remedy} To pass over such records, add --on-error skip."
-                        raise DataError(error.cause, remedy, error.place).at(found.place) from None
+                        raise _refusal(found, error) from None
                     first_error = first_error or error.at(found.place)
                     self.skipped += 1
                     rejects.write(f"{_rejection(found, error)}\n")
@@ -224,7 +246,7 @@ class _Queue:
         if not self.count:
             cause = f"no record gave a prompt; the first was refused thus: {first_error}"
             raise DataError(cause) if first_error else DataError("there is no record", "Give input that holds some.")
-        for role, name in records.grammar_fields.items():
+        for role, name in grammar_fields.items():
             if name not in reader.used:
                 raise DataError(f"no record has a value for {name!r}", f"Correct the name in --field {role}={name}.")
         self.checksum = checksum.hexdigest()

@@ -207,8 +207,8 @@ def _vocabulary(tokenizer: Tokenizer, width: int, stop_ids: tuple[int, ...]) -> 
         tokens = llguidance.TokenizerWrapper(_Tokens(tokenizer, width, stop_ids))
         return llguidance.LLTokenizer(tokens, eos_token=list(stop_ids))
     except ValueError as error:
-        cause = f"llguidance can't use the tokenizer {tokenizer.name}: {brief(str(error))}"
-        raise DataError(cause, "Use a model whose tokenizer is byte-level, or falls back on bytes.") from None
+        cause = f"llguidance can't use the tokenizer {tokenizer.name}, so it can't keep to choices, patterns or schemas"
+        raise DataError(cause, "Use a model whose tokenizer is byte-level, or falls back on bytes.") from error
 
 
 def _llguidance() -> ModuleType:

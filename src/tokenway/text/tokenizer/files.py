@@ -89,7 +89,8 @@ def find_files(source: PathOrUrl | TransformersTokenizer, revision: str | None =
     if (path / _TEKKEN).is_file():
         return Found(files | _from_tekken(path / _TEKKEN))
     if not any(any(path.glob(pattern)) for pattern in _OLDER_VOCABULARIES):
-        raise DataError(f"the folder {path} holds no tokenizer", _SOURCES)
+        remedy = "Save it there with the tokenizer's save_pretrained, or name a model or folder that has it."
+        raise DataError(f"the folder {path} holds no tokenizer", remedy)
     return Found(files | _from_vocabulary(path))
 
 
