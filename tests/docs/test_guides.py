@@ -76,8 +76,9 @@ def test_a_compiled_classifier_predicts_as_it_does_in_torch(command, tmp_path):
 
 
 def test_generating_over_a_file_answers_each_record_in_order(command, tiny):
-    page = run_page(
-        "docs/how-to/generate-over-a-file.md", command, tiny | {"--max-new-tokens 32": "--max-new-tokens 4"}
-    )
+    swaps = tiny | {"--max-new-tokens 32": "--max-new-tokens 4", '"maxLength": 60': '"maxLength": 4'}
+    page = run_page("docs/how-to/generate-over-a-file.md", command, swaps)
     assert [answer["id"] for answer in page["answers"]] == [1, 2, 3]
-    assert len(page["topics"]) == 3 and set(page["topics"]) <= {"geography", "maths", "science"}
+    topics = [json.loads(line)["generated_text"] for line in Path("build/topics.jsonl").read_text().splitlines()]
+    assert len(topics) == 3 and set(topics) <= {"geography", "maths", "science"}
+    assert [list(form) for form in page["forms"].values()] == [["answer", "sure"]] * 3
