@@ -46,6 +46,8 @@ def test_fine_tuning_resumes_to_the_same_weights(command, tiny):
     unbroken = transformers.AutoModelForCausalLM.from_pretrained("build/sft/final")
     torch.testing.assert_close(page["model"].cpu().state_dict(), unbroken.state_dict(), rtol=0, atol=1e-7)
     assert page["lines"] and all("examples/chats.jsonl:" in line for line in page["lines"])
+    chosen = page["pairs"][1]["chosen_input_ids"].tolist()
+    assert page["result"].prompt_ids == chosen[: (page["pairs"][1]["chosen_labels"] != -100).argmax()]
 
 
 def test_pretraining_from_a_bucket_resumes_at_the_next_rows(command, tiny, s3):
@@ -57,7 +59,7 @@ def test_pretraining_from_a_bucket_resumes_at_the_next_rows(command, tiny, s3):
 
 
 def test_rollouts_are_trained_on_with_the_samplers_log_probabilities(command, tiny):
-    page = run_page("docs/how-to/train-on-rollouts.md", command, tiny | {"max_new_tokens=32": "max_new_tokens=4"})
+    page = run_page("docs/how-to/train-on-rollouts.md", command, tiny | {"max_new_tokens=64": "max_new_tokens=4"})
     assert page["batch"].num_items >= 4 and (page["ratio"] - 1).abs().max() < 1e-4
 
 
