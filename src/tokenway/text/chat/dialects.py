@@ -88,7 +88,7 @@ def _gemini_part(part: object) -> object:
 
 
 def result_text(response: object) -> str:
-    """A result that is an object is shown as its JSON."""
+    """A result that is not a string is shown as its JSON."""
     try:
         return response if isinstance(response, str) else json.dumps(response, ensure_ascii=False)
     except (TypeError, ValueError, RecursionError):

@@ -34,7 +34,7 @@ _MAX_DEPTH = 100
 
 def clean_messages(messages: Messages, protect: Callable[[str], str], rules: KeyRules) -> list[Message]:
     """A checked copy, with `protect` applied to every string. A few forms give more messages, or fewer."""
-    if isinstance(messages, str):
+    if isinstance(messages, str) and messages.lstrip().startswith("["):
         messages = _parse_json(messages, "messages")
     if not isinstance(messages, list | tuple) or not messages:
         raise DataError(f"the conversation is {brief(messages)}", f"Give a list of messages. {_MESSAGE_FORM}")
@@ -112,7 +112,8 @@ def clean_tools(tools: Tools | None, protect: Callable[[str], str]) -> list[dict
     if not tools:
         return None
     if not isinstance(tools, list | tuple) or not all(isinstance(tool, Mapping) for tool in tools):
-        raise DataError(f"tools is {brief(tools)}", "Give a list of JSON schemas.")
+        remedy = "Give a list of JSON schemas. transformers.utils.get_json_schema makes one from a Python function."
+        raise DataError(f"tools is {brief(tools)}", remedy)
     return plain_copy([function for tool in tools for function in as_functions(tool)], protect)
 
 
@@ -171,9 +172,9 @@ def _clean_message(message: Raw, protect: Callable[[str], str], rules: KeyRules)
         raise DataError(f"it has no content, only {brief(list(message))}", _MESSAGE_FORM)
     settle_keys(message, rules)
     content = message.get("content", "")
-    if message["role"] == "tool" and isinstance(content, dict):
+    if message["role"] == "tool" and isinstance(content, dict | int | float):
         content = result_text(content)
-    parts = _parts_of(_thought_and_call(content) if role in _CALLERS else content)
+    parts = _parts_of(_thought_and_call(content) if role in _CALLERS else content, message["role"])
     message["content"] = "".join(parts["text"])
     if calls and parts["tool_call"]:
         raise DataError("it has calls both in its content and under a key", "Give them in one place.")
@@ -239,7 +240,7 @@ def _clean_calls(calls: object) -> list[dict[str, Any]]:
     return cleaned
 
 
-def _parts_of(content: object) -> dict[str, list[Any]]:
+def _parts_of(content: object, role: str = "") -> dict[str, list[Any]]:
     """By type. Text parts are joined later, because a text-only template would print the list."""
     parts: dict[str, list[Any]] = {"text": [], "reasoning": [], "tool_call": []}
     listed = content if isinstance(content, list | tuple) else [{"type": "text", "text": content}]
@@ -251,6 +252,8 @@ def _parts_of(content: object) -> dict[str, list[Any]]:
             value = next((part[key] for key in (name, "text", "value") if part.get(key) is not None), None)
         if value is None or not (isinstance(value, str) or kind == "tool_call"):
             remedy = 'Give a string, or parts like {"type": "text", "text": "..."}.'
+            if role == "tool":
+                remedy += " For a result that is a list of values, give json.dumps(result)."
             raise DataError(f"{brief(content)} is not text", remedy)
         parts[kind].append(value)
     return parts

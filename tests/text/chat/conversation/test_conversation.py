@@ -266,3 +266,40 @@ def test_mistakes_are_refused_and_change_nothing():
 def test_tools_that_the_template_never_shows_get_a_warning():
     with pytest.warns(UserWarning, match="Describe them"):
         tw.Conversation(family("deepseekv3_v2")[0], QUESTION, TOOLS)
+
+
+def after_a_call():
+    chat = tw.Conversation(family("qwen3")[0], QUESTION, TOOLS)
+    sample(chat, '<tool_call>\n{"name": "run", "arguments": {"count": 1}}\n</tool_call><|im_end|>')
+    return chat
+
+
+def test_a_call_that_is_left_without_a_result_gets_a_warning():
+    with pytest.warns(UserWarning, match="have no results"):
+        assert len(after_a_call().prompt_ids)
+
+
+@pytest.mark.parametrize(("result", "text"), [(42, "42"), (0, "0"), (0.5, "0.5"), (False, "false")])
+def test_a_result_that_is_a_number_is_written_as_json(result, text):
+    chat = after_a_call()
+    chat.add({"role": "tool", "content": result})
+    assert chat.messages[-1]["content"] == text
+
+
+def test_a_call_that_is_cut_short_says_so():
+    answer = sample(tw.Conversation(family("qwen3")[0], QUESTION, TOOLS), '<tool_call>\n{"name": "run", "arguments":')
+    assert answer["error"] == "the turn was cut short, and the JSON is not valid: Expecting value at the end"
+
+
+@pytest.mark.parametrize(
+    ("mistake", "remedy"),
+    [
+        (lambda chat: tw.Conversation(chat.tokenizer, "Hi"), "Give a list of messages"),
+        (lambda chat: tw.Conversation(chat.tokenizer, QUESTION, [len]), "get_json_schema"),
+        (lambda chat: chat.add({"role": "tool", "content": [{"title": "Cod"}]}), r"json\.dumps"),
+        (lambda chat: chat.add_sampled("Hello"), "token_ids"),
+    ],
+)
+def test_usual_mistakes_have_their_own_remedies(mistake, remedy):
+    with pytest.raises(tw.DataError, match=remedy):
+        mistake(after_a_call())

@@ -252,6 +252,9 @@ class Conversation:
         """It is built when it is asked for, because templates group the results of parallel calls."""
         if self._prompt is not None:
             return self._prompt
+        if self._transcript.messages[-1].get("tool_calls"):
+            remedy = 'Add each with add({"role": "tool", "content": ...}).'
+            warnings.warn(f"The last turn's tool calls have no results. {remedy}", stacklevel=3)
         first_new = self._turns[-1].message + 1 if self._turns else self._fresh[0]
         text = self._transcript.seam(first_new - 1, *self._sampled) if self._turns else None
         is_fresh = text is None
@@ -321,9 +324,13 @@ class Conversation:
         return result
 
     def _checked_ids(self, ids: Ids) -> NDArray[np.int64]:
-        sampled = Ragged.from_ids([ids], "ids").values
-        if not len(sampled) or not 0 <= sampled.min() <= sampled.max() < 2**31:
-            raise DataError(f"ids is {brief(ids)}", "Give the ids that the model sampled, at least one.")
+        try:
+            sampled = Ragged.from_ids([ids], "ids").values
+        except DataError:
+            sampled = None
+        if sampled is None or not len(sampled) or not 0 <= sampled.min() <= sampled.max() < 2**31:
+            remedy = "Give a flat list of the ids that the model sampled, at least one, such as a result's token_ids."
+            raise DataError(f"ids is {brief(ids)}", remedy)
         if len(sampled) > 1 and sampled[-1] == self.tokenizer.pad_id:
             unpadded = np.trim_zeros(sampled[:-1] - self.tokenizer.pad_id, "b")
             ends_twice = self.tokenizer.pad_id in self._learnt.stops and len(unpadded) < len(sampled) - 1

@@ -49,7 +49,8 @@ def read_json(text: str, position: int) -> tuple[Any, int]:
     try:
         return _JSON.raw_decode(text, position)
     except json.JSONDecodeError as error:
-        raise MalformedError(f"the JSON is not valid: {error.msg} (at {brief(text[error.pos :], 30)})") from None
+        place = brief(text[error.pos :], 30) if error.pos < len(text) else "the end"
+        raise MalformedError(f"the JSON is not valid: {error.msg.removesuffix(' at')} at {place}") from None
 
 
 def read_literal(text: str, position: int, quote: str = "") -> tuple[object, int]:

@@ -55,6 +55,8 @@ class TurnParser:
             text = text.removeprefix(header)
         reasoning, body = self._split_thought(prompt, text, is_finished)
         message = {"role": "assistant", **self._read_body(body or "", signatures)}
+        if "error" in message and not is_finished:
+            message["error"] = f"the turn was cut short, and {message['error']}"
         if reasoning.strip():
             message["reasoning_content"] = self._restore(reasoning)
         if body is None and is_finished:
