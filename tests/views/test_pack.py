@@ -99,3 +99,10 @@ def test_neighbours_fill_a_pack_as_well_as_any_choice_of_them_could(length):
             choices = (chosen for count in range(8) for chosen in itertools.combinations(others, count))
             totals = (sizes[[first, *chosen]].sum() for chosen in choices)
             assert members[0] == first and sizes[members].sum() == max(total for total in totals if total <= length)
+
+
+def test_a_row_that_is_too_long_is_traced_to_its_line(tmp_path, gpt2):
+    store = tw.prepare([{"text": "a" + " a" * count} for count in (1, 8, 5)], tmp_path / "s", gpt2, quiet=True)
+    message = r"row 0 \(from inputs:3\): it has 7 tokens, over 4 \(.* 2 of 3; the longest has 10\)"
+    with pytest.raises(tw.DataError, match=message):
+        tw.pack(tw.subset(store, [2, 1, 0]), 4, overflow="error")

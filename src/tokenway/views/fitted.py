@@ -34,7 +34,8 @@ def fit_rows(source: View, limit: int, rule: str, *, together: bool = False, mul
     if source.form.is_packed or source.form.is_joined:
         raise DataError(cause, "Raise the limit, or make the packs or windows shorter.", place)
     if rule == "error":
-        raise DataError(f"{cause} (rows that are too long: {len(too_long):,})", overflow.REMEDY, place)
+        extent = f"rows that are too long: {len(too_long):,} of {len(needs):,}; the longest has {needs.max():,}"
+        raise DataError(f"{cause} ({extent})", overflow.REMEDY, _with_source(place, source, too_long[:1]))
     if rule != "drop" and (names := schema.unmovable_fields):
         remedy = "Use overflow='drop', or name the field in extras."
         raise DataError(f"{cause}, and its {names[0]} would not be cut along with them", remedy, place)
@@ -45,6 +46,17 @@ def fit_rows(source: View, limit: int, rule: str, *, together: bool = False, mul
     view = Fitted(source, max(each, 1), rule, sizes, too_long)
     view._remake = functools.partial(fit_rows, source, limit, rule, together=together, multiple=multiple)
     return view
+
+
+def _with_source(place: str, view: View, row: Array) -> str:
+    """A split or a mix numbers its rows anew, so the number alone doesn't lead to the record."""
+    from tokenway.store.store import Store  # A list of rows needs none of the code for stores.
+
+    stored = view.stored_rows(row)[0][0]
+    if not isinstance(stored.store, Store):
+        return place
+    file, _, line = stored.store.source(stored.row)
+    return f"{place} (from {file}:{line})"
 
 
 class Fitted(View):

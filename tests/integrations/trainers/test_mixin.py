@@ -121,7 +121,7 @@ def test_a_resume_at_another_batch_size_gives_the_same_rows(size, tmp_path):
 def test_a_checkpoint_of_other_data_is_refused(tmp_path):
     trained(hf.Trainer, tmp_path, view(CHATS), max_steps=7, save_strategy="steps", save_steps=7)
     other, checkpoint = view(CHATS[1:]), tmp_path / "checkpoint-7"
-    with pytest.raises(tw.DataError, match=r"saved with rows 22.*ignore_data_skip"):
+    with pytest.raises(tw.DataError, match=r"saved with 22 rows, and this data has 21.*ignore_data_skip"):
         trained(hf.Trainer, tmp_path, other, resume=checkpoint)
     (checkpoint / "tokenway_loader.json").unlink()
     with pytest.raises(tw.DataError, match="no loader's state"):

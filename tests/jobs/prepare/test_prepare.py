@@ -165,3 +165,10 @@ def test_python_says_what_the_command_says(tmp_path, command, capsys):
     assert (
         command("prepare", path, "--out", out, "--tokenizer", name, *flags).splitlines()[:-1] == said.splitlines()[:-1]
     )
+
+
+@pytest.mark.parametrize("options", [{}, {"split_by": "file"}, {"separator": "%"}])
+def test_the_summary_says_when_each_line_became_a_record(options, tmp_path, toy, capsys):
+    (tmp_path / "a.txt").write_text("one two\nthree four\n")
+    tw.prepare(tmp_path / "a.txt", tmp_path / "s", toy, **options)
+    assert ("Each line of a text file is a record" in capsys.readouterr().err) == (not options)

@@ -240,3 +240,8 @@ def test_standard_input(read, monkeypatch):
     assert piped(b"text\ne\n", append=True, overwrite=False) == ["a, b", "c, d", "e"]
     with pytest.raises(tw.DataError, match=r"<stdin>: no column .* --header"):
         piped(b"good,pos\nbad,neg\n")
+
+
+def test_a_folder_of_another_format_names_one_of_its_files(tmp_path, prepare):
+    with pytest.raises(tw.DataError, match=r"only files like 'a\.yml'\. Give files in one of these formats: jsonl"):
+        prepare(write(tmp_path / "in", {"a.yml": "a", "b.yml": "b"}))

@@ -242,7 +242,7 @@ def test_the_first_right_answer_is_trained_and_the_rest_counted(prepare, smollm,
     ids=["steps", "prompts", "odd turns"],
 )
 def test_other_lists_of_texts_are_not_guessed_at(prepare, record):
-    with pytest.raises(tw.DataError, match=r"several texts|is not a message"):
+    with pytest.raises(tw.DataError, match=r"several texts|odd number of strings"):
         prepare([record])
 
 

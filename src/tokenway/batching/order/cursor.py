@@ -135,6 +135,8 @@ class Cursor(abc.ABC):
         for name in ("order", "shuffle", "seed") if is_new_mix else (*self._order.identity(), "data"):
             if (theirs := getattr(saved, name)) != (ours := getattr(own, name)):
                 cause = f"the state was saved with {name} {theirs!r}, and here it is {ours!r}"
+                if name == "rows":
+                    cause = f"the state was saved with {theirs:,} rows, and this data has {ours:,}"
                 remedy = "Use the same data and order, or start afresh without the state."
                 if name in ("rows", "data"):
                     remedy += _REMIX if isinstance(self._given, Mix) else ""

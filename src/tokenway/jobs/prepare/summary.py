@@ -52,7 +52,11 @@ def _shown(classes: Sequence[str]) -> str:
 def _counted(store: Store) -> Iterator[str]:
     manifest, counts, rules = store.manifest, store.manifest.counts, store.schema.rules
     skipped = f", and skipped {plural(counts['blank_lines'], 'blank line')}" if counts["blank_lines"] else ""
-    yield f"Read {plural(counts['records'], 'record')} from {plural(len(manifest.sources), 'file')}{skipped}."
+    formats = [source["format"] for source in manifest.sources if source["format"] != "records"]
+    files = f" from {plural(len(formats), 'file')}" if len(formats) == len(manifest.sources) else ""
+    yield f"Read {plural(counts['records'], 'record')}{files}{skipped}."
+    if "text" in formats and (manifest.options["split_by"], manifest.options["separator"]) == ("line", None):
+        yield "Each line of a text file is a record. For longer ones, give --split-by paragraph or --split-by file."
     if "filtered" in manifest.recognised:
         yield f"Filtered out {plural(manifest.recognised['filtered'], 'record')} with where."
     for key, what in (("left_out", "Left out"), ("other_splits", "In other splits")):

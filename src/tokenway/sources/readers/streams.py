@@ -32,7 +32,8 @@ def too_large() -> DataError:
 
 def not_utf8(byte: int) -> DataError:
     likely = "utf-16" if byte in (0, 0xFE, 0xFF) else "cp1252"
-    return DataError(f"the file is not UTF-8 (byte 0x{byte:02x})", f"Name its encoding, as in --encoding {likely}.")
+    remedy = f"Name its encoding, as in --encoding {likely}. If it is not text, pick the other files with a glob."
+    return DataError(f"the file is not UTF-8 (byte 0x{byte:02x})", remedy)
 
 
 def cannot_unpack(error: Exception, name: str) -> DataError:

@@ -169,7 +169,10 @@ def _unpaired(messages: Messages) -> Messages:
     """A turn such as {"human": ..., "assistant": ...} as its messages. Bare strings take turns, from the user."""
     if not messages or (type(last := messages[-1]) is dict and ("role" in last or "from" in last)):
         return messages
-    if len(messages) % 2 == 0 and {*map(type, messages)} == {str}:
+    if {*map(type, messages)} == {str}:
+        if len(messages) % 2:
+            cause = "the chat is an odd number of strings, so it is not clear who says which"
+            raise DataError(cause, "Give pairs of a user's turn and its answer, or give each message its role.")
         if all(_SPEAKER.match(str(text)) for text in messages):
             raise DataError("each message starts with its speaker's name", "Give that as its role, beside its content.")
         return [{"role": role, "content": text} for role, text in zip(itertools.cycle(("user", "assistant")), messages)]

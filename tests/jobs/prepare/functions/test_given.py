@@ -45,7 +45,8 @@ def test_records_are_filtered_then_rewritten(name, gpt2, tmp_path, capsys):
     store = tw.prepare(inputs, tmp_path / "store", gpt2, where=at_least(7), map=shout)
     assert texts(store, gpt2) == ["PAGE 7", "PAGE 8", "PAGE 9"]
     assert store.source(0).line == (9 if name == "a.csv" else 8)
-    assert "Read 10 records from 1 file.\nFiltered out 7 records with where." in capsys.readouterr().err
+    origin = " from 1 file" if name else ""
+    assert f"Read 10 records{origin}.\nFiltered out 7 records with where." in capsys.readouterr().err
 
 
 def test_a_line_of_text_is_a_record_and_ready_made_ids_can_be_filtered(gpt2, tmp_path):

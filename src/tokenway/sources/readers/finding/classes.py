@@ -37,7 +37,9 @@ def check_no_class_folders(sources: Sequence[Input], options: ReadOptions) -> No
     texts = [source for source in sources if source.format == "text"]
     folders = {source.name.rpartition("/")[0] for source in texts}
     if names := _opposites(folders) or _example_folders(texts, folders):
-        remedy = f"If they are, give --field label={FOLDER} (and perhaps --split-by file); if not, --format text."
+        remedy = f"If they are, give --field label={FOLDER}; if not, --format text."
+        if options.is_by_line:
+            remedy += " Each line is then a document, unless you add --split-by file."
         raise DataError(f"the folders {brief(names[0])} and {brief(names[1])} look like their files' classes", remedy)
     if names := _opposites({source.name.removesuffix(".txt") for source in texts}):
         remedy = f"If they are, give each a folder of that name, and --field label={FOLDER}; if not, --format text."

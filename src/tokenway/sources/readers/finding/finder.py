@@ -10,11 +10,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from tokenway.core.errors import DataError
+from tokenway.core.errors import DataError, brief
 from tokenway.core.files.locations import Location, Locator, is_url
 from tokenway.core.files.scratch import Scratch
 from tokenway.core.files.urls import Url, at_once
-from tokenway.sources.options import ReadOptions
+from tokenway.sources.options import FORMATS, ReadOptions
 from tokenway.sources.readers.finding import containers
 from tokenway.sources.readers.finding.classes import check_no_class_folders
 from tokenway.sources.readers.finding.folders import find_paths, find_urls, not_data
@@ -135,6 +135,10 @@ class Finder:
         if found and not outside:
             raise DataError("these files lie inside out", "Choose an out that does not hold the inputs.", str(path))
         files = self._only_data(_shown(path), outside) if is_folder else list(outside.values())
+        if outside and not files:
+            cause = f"this folder holds no file of data, only files like {brief(min(outside))}"
+            remedy = f"Give files in one of these formats: {', '.join(FORMATS)}. Or give tw.prepare the records."
+            raise DataError(cause, remedy, str(path))
         if not files:
             cause = "this folder holds no file of data" if is_folder else "there is no such file"
             raise DataError(cause, 'Check the path. To give a text itself, write {"text": ...}.', str(path))

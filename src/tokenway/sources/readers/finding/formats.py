@@ -51,6 +51,7 @@ def describe(name: str, path: Location, format: str | None, options: ReadOptions
             _check_is_text(lines, name)
     if format is None or (is_compressed and format in TABLES):
         remedy = f"Name it with --format ({', '.join(FORMATS)}), or pick files out with a glob such as 'data/*.jsonl'."
+        remedy += " For another format, read it in Python and give tw.prepare the records."
         raise DataError("the name does not show a format that can be read", remedy, name)
     head = read_head(path, name, "utf-8" if format in (*TABLES, "xlsx") else options.encoding)
     if _ARCHIVE_START.match(head) and format not in TABLES:
