@@ -152,9 +152,18 @@ class _ViewReader:
         They are copied in their stored order, since in their own each stretch would download all the data again.
         """
         remotes = [store.remote for store in dict.fromkeys(self._bases) if store.remote]
-        if sum(one.size for one in remotes) <= min((one.cache_bytes for one in remotes), default=0) // 2:
+        size, room = sum(one.size for one in remotes), min((one.cache_bytes for one in remotes), default=0)
+        if size <= room // 2:
             return None
-        if self._view.form.is_joined or (order := self._view.stored_order) is None:
+        try:
+            order = self._view.stored_order
+        except DataError:  # Windows of shuffled documents, which each lie in many places.
+            if size * min(self._view.tokens / sum(one.tokens for one in remotes), 1) <= room:
+                return None
+            cause = f"shuffled windows would download {size:,} bytes again and again, since the cache holds {room:,}"
+            remedy = "Raise cache_bytes, or convert the documents to a local store and cut the windows from that."
+            raise DataError(cause, remedy) from None
+        if order is None:
             return None
         lengths, sizes = [], self._view.sizes().sum(axis=0)[order] * self._field.width
         with tempfile.TemporaryFile() as file:

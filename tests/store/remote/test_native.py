@@ -177,3 +177,11 @@ def test_shuffled_rows_that_overflow_the_cache_are_downloaded_once(s3, url, text
     remote = tw.Store.open(url, cache=tmp_path / "cache", cache_bytes=1 << 17)
     assert written(remote, tmp_path / "remote") == written(texts, tmp_path / "local") != {}
     assert s3.sent(r"input_ids\.bin") < 1.1 * 2 * texts.tokens
+
+
+def test_shuffled_windows_that_overflow_the_cache_are_refused(url, tmp_path):
+    store = tw.Store.open(url, cache=tmp_path / "cache", cache_bytes=1 << 17)
+    with pytest.raises(tw.DataError, match=r"shuffled windows would download.*Raise cache_bytes"):
+        tw.convert(tw.windows(store, 512), tmp_path / "shuffled", "megatron")
+    for name, rows in (("few", tw.windows(store, 512)[:4]), ("in order", tw.windows(store, 512, shuffle=False))):
+        assert tw.convert(rows, tmp_path / name, "megatron").rows == len(rows)
