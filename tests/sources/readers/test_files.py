@@ -237,3 +237,8 @@ def test_a_block_is_parsed_as_each_of_its_lines_would_be(odd, last):
     block = b'{"text": "a"} \n' + odd + last + b"\n"
     options = types.SimpleNamespace(keep=())
     assert repr(lines.parse_json_lines(block, options)) == repr(lines._parsed(block, lines._parse_exactly))
+
+
+def test_the_end_of_a_markdown_fence_is_no_row(tmp_path, gpt2):
+    (tmp_path / "a.csv").write_text("```csv\ntext,id\nA page.,1\n```\n")
+    assert len(tw.prepare(tmp_path / "a.csv", tmp_path / "store", gpt2)) == 1

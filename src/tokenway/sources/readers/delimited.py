@@ -16,6 +16,7 @@ from tokenway.sources.records import Bad
 from tokenway.sources.roles import OPTIONAL_ROLES, is_row_id, role_of, usable_names
 
 _LINES_ABOVE_HEADER = 20
+_FENCE = "```"  # Around a table that was copied out of Markdown.
 
 
 class _Header(NamedTuple):
@@ -45,9 +46,12 @@ def read_delimited(lines: Iterator[str], source: Input, options: ReadOptions) ->
     width = max((index + 1 for index, name in enumerate(names) if name), default=0)
     needed = _needed_cells(names, options)
     number = skipped + 1
+    is_fenced = any(line.startswith(_FENCE) for line in head[:skipped])
     try:
         for cells in rows:
-            if any(cells[len(names) :]) or (len(cells) < needed and any(map(str.strip, cells))):
+            if is_fenced and cells == [_FENCE]:
+                is_fenced = False
+            elif any(cells[len(names) :]) or (len(cells) < needed and any(map(str.strip, cells))):
                 cause = f"this row has {len(cells)} cells, and the header {width}"
                 remedy = f"Give it a cell for each column, and quote those that hold {delimiter!r}."
                 yield number, Bad(DataError(cause, remedy), delimiter.join(cells))
