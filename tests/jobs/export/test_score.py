@@ -32,6 +32,14 @@ def test_two_classes(tmp_path, name, command):
     assert "accuracy              0.5714" in command("score", *folders)
 
 
+def test_rows_with_no_label_are_predicted_and_counted_but_not_scored(tmp_path):
+    folders = run_model(tmp_path, "classification", [0, -100, 1], np.eye(2)[[0, 1, 0]], classes=("a", "b"))
+    report = tw.score(*folders, predictions=tmp_path / "lines")
+    assert (report["rows"], report["unlabelled_rows"], report["accuracy"]) == (3, 1, 0.5)
+    line = json.loads((tmp_path / "lines").read_text().splitlines()[1])
+    assert line == {"row": 1, "prediction": 1, "prediction_name": "b"}
+
+
 def test_one_error_in_two_rows_is_a_half(tmp_path):
     folders = run_model(tmp_path, "classification", [0, 1], np.eye(2)[[0, 0]], classes=("a", "b"), batch_size=1)
     assert [tw.score(*folders)[key] for key in ("accuracy", "f1", "matthews_correlation")] == [0.5, 0, 0]

@@ -36,6 +36,7 @@ class Scores(TypedDict, total=False):
     dropped_rows: int
     cut_rows: int
     lost_tokens: int
+    unlabelled_rows: int
     # Classes
     correct: int
     accuracy: float

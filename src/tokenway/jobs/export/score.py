@@ -158,7 +158,13 @@ def _score_labels(run: _Run, num_classes: int | None, positive: str | int | None
     classes = manifest.classes or []
     names = [*classes, *map(str, range(len(classes), width or 0))]
     has_names = bool(classes) and task.has_labels and not task.is_score
-    measures = Scores() if labels is None else _measure(task, labels, predicted, names, positive)
+    if labels is None:
+        measures = Scores()
+    elif not task.is_score and (is_unlabelled := labels.values == IGNORE).any():
+        measures = Scores(unlabelled_rows=int(is_unlabelled.sum()))
+        measures |= _measure(task, labels.select(~is_unlabelled), predicted.select(~is_unlabelled), names, positive)
+    else:
+        measures = _measure(task, labels, predicted, names, positive)
     return measures, _lines(task, run.rows, predicted, labels, names if has_names else None)
 
 
@@ -218,9 +224,9 @@ def _labels(path: Path, task: _Task, like: Ragged, width: int | None) -> Ragged 
         return Ragged(values >= 0.5, like.offsets)
     if not task.is_score and not task.is_per_token and np.isin(values, (-1, IGNORE)).all():
         return None
-    is_ignored = (values == IGNORE) & task.is_per_token
+    is_ignored = values == IGNORE
     is_sound = np.isfinite(values) if task.is_score else is_ignored | ((values >= 0) & (values < (width or 0)))
-    if not is_sound.all() or is_ignored.all():
+    if not is_sound.all() or (task.is_per_token and is_ignored.all()):
         cause = f"the label {values[is_sound.argmin()]} is none that a model with {width} outputs can give"
         raise DataError(cause, "Export rows that all have labels, or give the model's num_classes.", str(path))
     return Ragged(values, like.offsets)
@@ -256,6 +262,8 @@ def _lines(
         columns = {key: Ragged(flags.columns, flags.offsets).select(flags.values) for key, flags in columns.items()}
     for place in np.argsort(rows, kind="stable").tolist():
         lists = {key: column[place].tolist() for key, column in columns.items()}
+        if not task.is_score and lists.get("label") == [IGNORE]:
+            del lists["label"]
         if names:
             lists |= {f"{key}_name": [names[number] for number in numbers] for key, numbers in lists.items()}
         values = lists if task.is_per_token or task.is_multi_label else {key: value for key, (value,) in lists.items()}
