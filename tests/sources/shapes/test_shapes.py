@@ -249,7 +249,11 @@ def test_a_dataset(prepare):
 @pytest.mark.parametrize(
     ("records", "message"),
     [
-        ([{"input": "a", "target": "b"}], "its fields are ['input', 'target']. Say what the task is with --task"),
+        (
+            [{"input": "a", "target": "b"}],
+            "its fields are ['input', 'target']. Say what the task is with --task: chat or",
+        ),
+        ([{"ask": "a", "reply": "b"}], "--field ROLE=NAME. Usual roles are: text; text and label;"),
         ([{"text": "a", "target": "b"}], "could be for seq2seq or for classification"),
         ([{"question": "a", "answer": "b", "solution": "c"}], "--field answer=answer"),
         ([{"question": "a", "answer": "b", "text": "c"}], "--field input=NAME"),
@@ -394,3 +398,8 @@ def test_a_datasets_class_names_are_recorded(prepare):
     )
     store = prepare(dataset, ("bert",))
     assert (store.classes, store[0]["labels"]) == (("z", "a"), 1)
+
+
+def test_roles_that_no_task_takes_together_are_named(prepare):
+    with pytest.raises(tw.DataError, match="No task takes just the roles messages, answer"):
+        prepare([{"ask": chat("Q"), "reply": "A"}], fields={"messages": "ask", "answer": "reply"})

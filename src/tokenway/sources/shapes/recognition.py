@@ -27,6 +27,7 @@ from tokenway.sources.shapes.unused import Spare, spare_fields
 _SETTLE = "Say what the task is with --task, or what a field is with --field ROLE=NAME."
 _NAME_A_FIELD = "Say what a field is with --field ROLE=NAME."
 _ONE_OF_ANSWERS = re.compile(r"(response|answer|output|completion)(_?\d{1,2}|_[a-j])")
+_SOME_ROLES = "Usual roles are: text; text and label; question and answer; or messages, with the answers among them."
 _LIST_IN_CELL = re.compile(r"""\s*\[\s*(([\d'"]|true|false).*)?\]\s*""", re.DOTALL | re.IGNORECASE)
 
 
@@ -273,7 +274,18 @@ def _unknown(record: Record, roles: Collection[str], options: ReadOptions) -> Da
             return DataError(f"the record has several answers, and none is named chosen; {found}", remedy)
         remedy = "Name its field with --field answer=NAME (NAME.INNER for one inside), or use --task prompts."
         return DataError(f"the record has a prompt but no answer; {found}", remedy)
-    return DataError(f"the record has no known shape; {found}", _SETTLE)
+    return DataError(f"the record has no known shape; {found}", _how_to_settle(roles, options))
+
+
+def _how_to_settle(roles: Collection[str], options: ReadOptions) -> str:
+    fitting = [
+        task.name for task in TASKS.values() if any(_fit(pattern, roles, options.fields) for pattern in task.on_request)
+    ]
+    if len(options.fields) > 1 and not fitting:
+        return f"No task takes just the roles {', '.join(options.fields)}. {_SOME_ROLES}"
+    if fitting:
+        return f"Say what the task is with --task: {' or '.join(fitting)}."
+    return f"Say what each field is with --field ROLE=NAME. {_SOME_ROLES}"
 
 
 def _found(record: Record, options: ReadOptions) -> str:

@@ -37,6 +37,8 @@ def open_foreign(request: Request) -> Contents:
         raise DataError("this index is missing", remedy, f"{path}.idx")
     cause = "this file is not tokenized data" if path.exists() else "no such folder, file or prefix"
     remedy = "Give a store's folder, Parquet with input_ids, or Megatron, fairseq, MindSpeed, llm.c or nanoGPT data."
+    if path.is_file():
+        remedy = f"If it holds text, make a store of it with tokenway prepare. {remedy}"
     raise DataError(cause, remedy, str(path))
 
 
