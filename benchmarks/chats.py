@@ -37,7 +37,7 @@ def with_datasets(dataset, tokenizer):
     """The dataset is loaded already. The peer needs trl's copy of the template, which has generation marks."""
     template = (TEMPLATES / "smollm2_training.jinja").read_text()
     options = {"chat_template": template, "return_assistant_tokens_mask": True, "return_dict": True}
-    dataset.map(
+    return dataset.map(
         lambda batch: dict(tokenizer.apply_chat_template(batch["messages"], **options)),
         batched=True,
         remove_columns="messages",
