@@ -253,14 +253,16 @@ def test_a_resume_under_another_mix_in_blocks_and_the_rows_of_a_logged_step(tmp_
         second.trace(3)
 
 
-@pytest.mark.parametrize("make", [lambda rows: rows, tw.pack, tw.windows, lambda rows: tw.mix([tw.windows(rows)])])
+@pytest.mark.parametrize(
+    "make", [lambda rows, _: rows, tw.pack, tw.windows, lambda *given: tw.mix([tw.windows(*given)])]
+)
 def test_an_evaluation_set_may_be_larger_than_its_cache(tmp_path, monkeypatch, make):
     local, memory = write_documents(tmp_path / "store", 3, 1000), fsspec.filesystem("memory")
     memory.put(str(local.path), url := f"memory://{tmp_path.name}", recursive=True)
-    rows = make(tw.Store.open(url, cache=tmp_path / "cache", cache_bytes=local.tokens // 2))
+    rows = make(tw.Store.open(url, cache=tmp_path / "cache", cache_bytes=local.tokens // 2), 1024)
     made, sizes, read_range = trainer(hf.Trainer, tmp_path, None), [], Url.read_range
     monkeypatch.setattr(Url, "read_range", lambda url, a, b: (sizes.append(b - a), read_range(url, a, b))[1])
-    assert sum(batch.lengths.sum() for batch in made.get_eval_dataloader(rows)) == make(local).tokens
+    assert sum(batch.lengths.sum() for batch in made.get_eval_dataloader(rows)) == make(local, 1024).tokens
     assert sum(sizes) < 4 * local.tokens  # Twice the store's bytes.
     if not isinstance(rows, tw.Store):
         with pytest.raises(tw.DataError, match="Predict on the store itself"):

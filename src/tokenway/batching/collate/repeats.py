@@ -113,9 +113,8 @@ def add_counts(batch: Batch, fields: dict[str, Spans], sequence: TokenSequence, 
     assert sequence.lengths
     batch.extras[f"{sequence.prefix}counts"] = fields[sequence.lengths].lengths.astype(np.int64)
     if group_size:
-        batch.extras[f"{sequence.prefix}drawn"] = (
-            fields[f"{sequence.prefix}drawn"].read().values.reshape(-1, group_size - 1)
-        )
+        drawn = fields[f"{sequence.prefix}drawn"].read().values
+        batch.extras[f"{sequence.prefix}drawn"] = drawn.reshape(-1, group_size - 1)
         batch.extras[f"{sequence.prefix}left_out"] = numbers_of(fields[f"{sequence.prefix}left_out"])
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from tokenway.core.errors import DataError
-from tokenway.core.ragged import Ragged, on_host
+from tokenway.core.ragged import Array, Ragged, on_host
 from tokenway.rows.fields import IGNORE
 from tokenway.rows.kinds import KINDS
 from tokenway.rows.reading.columns import Column, Columns, depth, read_lists
@@ -72,10 +72,17 @@ def _kind_of_labelled(columns: Columns, strict: bool) -> str:
         raise _two_readings(cause, "multi_label", "tagging", strict)
     if not labels.has_lengths_of(ids):
         return "chat" if _are_slipped(labels, ids) else "seq2seq"  # As a chat, the row that is wrong gets refused.
-    own, trained = np.count_nonzero(labels.values == ids.values), np.count_nonzero(labels.values != IGNORE)
-    if strict and own < trained:
+    if strict and not ((labels.values == ids.values) | (labels.values == IGNORE)).all():
         raise _two_readings("the labels are neither -100 nor their own tokens' ids", "tagging", "chat", strict)
-    return "chat" if 2 * own >= trained else "tagging"  # A chat's labels are its ids, and a tag is one only by chance.
+    return "chat" if _are_own_ids(labels.values, ids.values) else "tagging"
+
+
+def _are_own_ids(labels: Array, ids: Array) -> bool:
+    """Whether most labels are their tokens' ids, as in a chat. A tag is that only by chance."""
+    # Three in a row are no chance. This look at the end of the last answer spares `collate` a pass over the batch.
+    if len(ids) >= 5 and labels[-5:-2].tolist() == ids[-5:-2].tolist():
+        return True
+    return bool(2 * np.count_nonzero(labels == ids) >= np.count_nonzero(labels != IGNORE))
 
 
 def _may_be_multi_hot(labels: Ragged, ids: Ragged) -> bool:
