@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -69,7 +68,8 @@ def score_choices(model: PreTrainedModel, examples: Sequence[Example], max_batch
     firsts: dict[bytes, Example] = {}
     for number, example in enumerate(examples):
         inputs, targets = example
-        first = firsts.setdefault(inputs[: len(inputs) - len(targets) + 1].astype(np.int64).tobytes(), example)
+        context = inputs[: len(inputs) - len(targets) + 1]
+        first = firsts.setdefault(context.astype(np.int64).tobytes(), example)
         if first is example or model.config.is_encoder_decoder:
             parts.append((number, example))
             continue
@@ -77,8 +77,10 @@ def score_choices(model: PreTrainedModel, examples: Sequence[Example], max_batch
         if len(targets) > 1:
             parts.append((number, Example(inputs, targets[1:])))
     scores = dict(score(model, [part for _, part in parts], max_batch_tokens))
-    groups = itertools.groupby(range(len(parts)), lambda index: parts[index][0])
-    return [Scores(*map(np.concatenate, zip(*map(scores.__getitem__, own), strict=True))) for _, own in groups]
+    pieces: list[list[Scores]] = [[] for _ in examples]
+    for index, (number, _) in enumerate(parts):
+        pieces[number].append(scores[index])
+    return [Scores(*map(np.concatenate, zip(*own, strict=True))) for own in pieces]
 
 
 def _continued(
