@@ -25,7 +25,7 @@ def test_another_tokenizers_ids_are_refused(tmp_path):
     store = prepared(tmp_path, SMOLLM)
     made = trainer_for(tw.pack(store, 64), hf.AutoTokenizer.from_pretrained(GPT2), tmp_path)
     for start in (made.train, lambda: made.evaluate(store)):
-        with pytest.raises(tw.DataError, match=r"store-None: its id 0 is '<\|endoftext\|>', but not in the trainer's"):
+        with pytest.raises(tw.DataError, match=r"store-None: the trainer's tokenizer is not .* id 0 should be"):
             start()
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from typing import TYPE_CHECKING
 
+import orjson
 import tokenizers
 
 from tokenway.core.errors import DataError
@@ -27,15 +28,17 @@ class TrainerTokenizer:
 
     def check_ids(self, rows: View) -> None:
         """Another tokenizer's ids may well be in range, and mean other text. The trainer's may have more tokens."""
-        if not hasattr(self._tokenizer, "backend_tokenizer"):  # Other kinds may spell the same token differently.
+        # A tokenizer that is not built on `tokenizers` may spell the same token differently.
+        if self._tokenizer is None or not hasattr(self._tokenizer, "backend_tokenizer"):
             return
         for store in _with_tokenizers(rows):
             if store.vocabulary_digest in self._checked:
                 continue
-            stored = tokenizers.Tokenizer.from_buffer(store.tokenizer_files[TOKENIZER]).get_vocab()
+            pipeline = read_definition(store.tokenizer_files).pipeline
+            stored = tokenizers.Tokenizer.from_buffer(orjson.dumps(pipeline)).get_vocab()
             if differing := stored.items() - self._tokenizer.get_vocab().items():
                 token, number = min(differing, key=lambda item: item[1])
-                cause = f"its id {number} is {token!r}, but not in the trainer's tokenizer"
+                cause = f"the trainer's tokenizer is not the one that made it: id {number} should be {token!r}"
                 remedy = "Prepare it with the model's tokenizer; or if it was, give that as processing_class."
                 raise DataError(cause, remedy, str(store.path))
             self._checked.add(store.vocabulary_digest)
@@ -43,17 +46,18 @@ class TrainerTokenizer:
     def take_template(self, rows: View) -> None:
         """The saved model must be prompted as it was trained. A mix of several templates changes nothing."""
         stores = {store.template_digest: store for store in _with_tokenizers(rows) if store.template_digest}
-        if len(stores) != 1 or not hasattr(self._processor, "chat_template"):
+        if len(stores) != 1 or self._processor is None or self._tokenizer is None:
             return
         ((digest, store),) = stores.items()
         if digest != template_digest(store.tokenizer_files, store.path):  # `convert` may have added another.
             return
         templates = read_definition(store.tokenizer_files).templates
         used = templates["default"] if list(templates) == ["default"] else templates
-        if self._processor.chat_template not in (None, used):
+        if getattr(self._processor, "chat_template", None) not in (None, used):
             warnings.warn(f"The model will be saved with the chat template of {store.path}, not its own.", stacklevel=2)
         self._processor.chat_template = self._tokenizer.chat_template = used
 
 
 def _with_tokenizers(rows: View) -> list[Store]:
-    return [store for store in rows.stores or () if isinstance(store, Store) and TOKENIZER in store.tokenizer_files]
+    stores = [store for store in rows.stores or () if isinstance(store, Store)]
+    return [store for store in stores if TOKENIZER in store.tokenizer_files and store.vocabulary_digest]
