@@ -106,3 +106,11 @@ def test_a_row_that_is_too_long_is_traced_to_its_line(tmp_path, gpt2):
     message = r"row 0 \(from inputs:3\): it has 7 tokens, over 4 \(.* 2 of 3; the longest has 10\)"
     with pytest.raises(tw.DataError, match=message):
         tw.pack(tw.subset(store, [2, 1, 0]), 4, overflow="error")
+
+
+def test_a_list_of_things_that_hold_rows_is_not_taken_for_rows(smollm):
+    view = tw.subset([{"input_ids": [1, 2]}], [0])
+    chat = tw.Conversation(smollm, [{"role": "user", "content": "Hi"}])
+    for thing, remedy in ((view, r"tw\.mix"), (chat, r"rows\(\)"), ([{"input_ids": [1]}], "one flat list")):
+        with pytest.raises(tw.DataError, match=remedy):
+            tw.pack([thing, thing], 8)

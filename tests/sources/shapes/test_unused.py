@@ -81,7 +81,7 @@ def test_what_may_matter_is_refused_until_it_is_named(prepare, record, name, val
 
 
 def test_numbered_columns_look_like_options(prepare):
-    with pytest.raises(tw.DataError, match=r"'alt_a' \(it looks like options\) and 'alt_b'"):
+    with pytest.raises(tw.DataError, match=r"'alt_a', 'alt_b' \(it looks like options\)"):
         prepare([{"question": "Which is a fish?", "alt_a": "Cow", "alt_b": "Cod", "answer": "B"}])
 
 
@@ -202,3 +202,9 @@ def test_ignore_may_grow_with_the_input_but_a_system_prompt_is_fixed(tmp_path, s
     with pytest.raises(tw.DataError, match="system was None"):
         prepare(more, append=True, ignore="images", system="S")
     assert len(prepare(more, append=True, ignore="images")) == 2
+
+
+def test_fields_with_one_reason_are_listed_together_and_offered_a_role(prepare):
+    record = QA | {"Best Incorrect Answer": "Cow", "Other Answers": "Ling; Hake"}
+    with pytest.raises(tw.DataError, match=r"Incorrect Answer', 'Other Answers' \(it looks [^(]*trained.*--field ROLE"):
+        prepare([record])

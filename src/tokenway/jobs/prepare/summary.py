@@ -55,7 +55,7 @@ def _counted(store: Store) -> Iterator[str]:
     formats = [source["format"] for source in manifest.sources if source["format"] != "records"]
     files = f" from {plural(len(formats), 'file')}" if len(formats) == len(manifest.sources) else ""
     yield f"Read {plural(counts['records'], 'record')}{files}{skipped}."
-    if "text" in formats and (manifest.options["split_by"], manifest.options["separator"]) == ("line", None):
+    if "text" in formats and manifest.options.get("split_by") == "line" and not manifest.options.get("separator"):
         yield "Each line of a text file is a record. For longer ones, give --split-by paragraph or --split-by file."
     if "filtered" in manifest.recognised:
         yield f"Filtered out {plural(manifest.recognised['filtered'], 'record')} with where."

@@ -93,12 +93,17 @@ def columns_of(rows: list[Mapping[str, object]]) -> Columns:
             return {name: [row[name] for row in rows] for name in first}
         except KeyError:
             pass
-    names = first.keys() if isinstance(first, Mapping) else {"input_ids"}
     for index, row in enumerate(rows):
-        if not isinstance(row, Mapping) or row.keys() != names:
-            found = list(row) if isinstance(row, Mapping) else row
-            raise DataError(f"it holds {brief(found)}", f"Give each row the fields {list(names)}.", f"row {index}")
-    return {name: [row[name] for row in rows] for name in names}
+        if not isinstance(row, Mapping):
+            remedy = "Give one flat list of dicts with input_ids."
+            if hasattr(row, "schema"):
+                remedy = "Give one store or view. Combine several with tw.mix."
+            elif hasattr(row, "rows"):
+                remedy = "Give what its rows() returns, joined into one list."
+            raise DataError(f"it holds {brief(row)}", remedy, f"row {index}")
+        if row.keys() != first.keys():
+            raise DataError(f"it holds {brief(list(row))}", f"Give each row the fields {list(first)}.", f"row {index}")
+    return {name: [row[name] for row in rows] for name in first}
 
 
 def extra_names(extras: Collection[str] | None) -> Collection[str]:

@@ -185,7 +185,7 @@ def check_spare(record: Record, spares: Collection[Spare], values: Values) -> No
     for spare in spares:
         value = record[spare.name] if spare.name in record else lookup(record, spare.name)
         if why := _why_it_matters(spare, value, values):
-            found[spare] = f"{brief(spare.name)} ({why})"
+            found[spare] = why
     if found and _is_assembled(record, spares, values):
         found = {spare: why for spare, why in found.items() if not _is_working_material(spare, record)}
     if not found:
@@ -199,9 +199,15 @@ def check_spare(record: Record, spares: Collection[Spare], values: Values) -> No
         remedy = f"Keep only the accepted records, with {accepted} (--where FILE.py:NAME). {remedy}"
     elif role := _free_role(first, lookup(record, first.name), values):
         remedy += f"; to use it, --field {shlex.quote(f'{role}={first.name}')}"
+    elif first.likeness == "a part of the record":
+        remedy += "; to use it, give it a role with --field ROLE=NAME"
     if first.likeness == "a label":
         remedy += ". If these are plain texts, give --task text"
-    cause = f"these records have no use for {' and '.join(found.values())}, which may bear on what is trained"
+    by_reason: dict[str, list[str]] = {}
+    for spare, why in found.items():
+        by_reason.setdefault(why, []).append(brief(spare.name))
+    unused = " and ".join(f"{', '.join(group)} ({why})" for why, group in by_reason.items())
+    cause = f"these records have no use for {unused}, which may bear on what is trained"
     raise UnusedFieldError(cause, f"{remedy}.")
 
 
