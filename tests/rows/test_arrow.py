@@ -1,6 +1,10 @@
+import subprocess
+import sys
+
 import datasets
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from tokenway.core.errors import RowError
@@ -51,3 +55,14 @@ def test_booleans_halves_empty_lists_and_a_datasets_arrays():
 def test_a_null_or_an_uneven_list_names_its_row(bad, cause):
     with pytest.raises(RowError, match=f"item 2: a .*{cause}"):
         numbers_of(pa.array([*NESTED[:2], bad, *NESTED[2:]]), "a")
+
+
+def test_a_tables_ids_are_prepared_without_importing_pandas_or_numba(tmp_path):
+    pq.write_table(
+        pa.table({"input_ids": [[5, 6, 7]], "completion_mask": [[False, True, True]]}), tmp_path / "a.parquet"
+    )
+    code = """import sys, tokenway as tw
+store = tw.prepare("a.parquet", "store", sys.argv[1])
+assert store[0]["labels"].tolist() == tw.Store.open("a.parquet")[0]["labels"].tolist() == [-100, 6, 7]
+assert not {"pandas", "numba"} & sys.modules.keys()"""
+    subprocess.run([sys.executable, "-c", code, "openai-community/gpt2"], cwd=tmp_path, check=True)

@@ -62,12 +62,25 @@ def levels_of(column: pa.Array | pa.ChunkedArray, name: str) -> tuple[Array, lis
             raise _null_error(column, levels, name)
         if not isinstance(column.type, _LISTS):
             break
-        levels.append(np.asarray(pc.list_value_length(column), np.int64))
+        levels.append(as_array(pc.list_value_length(column)).astype(np.int64))
         column = pc.list_flatten(column)
-    values = np.empty(0, np.int64) if pa.types.is_null(column.type) else np.asarray(column)
-    if values.dtype == np.float16:
-        return values.astype(np.float32), levels
-    return values.view(np.uint8) if values.dtype == bool else values, levels
+    values = np.empty(0, np.int64) if pa.types.is_null(column.type) else as_array(column)
+    return values.astype(np.float32) if values.dtype == np.float16 else values, levels
+
+
+def as_array(column: pa.Array | pa.ChunkedArray) -> Array:
+    """Numbers with no null; booleans become uint8. Arrow's own way would import pandas, which takes 0.3 s."""
+    if pa.types.is_boolean(column.type):
+        column = column.cast(pa.uint8())
+    if isinstance(column, pa.ChunkedArray):
+        column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+    return np.from_dlpack(column)
+
+
+def as_column(numbers: Array) -> pa.Array:
+    """The inverse of `as_array`, for the same reason."""
+    buffer = pa.py_buffer(np.ascontiguousarray(numbers))
+    return pa.Array.from_buffers(pa.from_numpy_dtype(numbers.dtype), len(numbers), [None, buffer])
 
 
 def numbers_of(column: pa.Array | pa.ChunkedArray, name: str) -> tuple[Field, Ragged]:

@@ -78,7 +78,9 @@ class Records(NamedTuple):
     def take(self, indices: Array) -> Records:
         values: Sequence[object]
         if isinstance(self.values, TableRows):
-            values = TableRows(self.values.table.take(indices))
+            from tokenway.rows.arrow import as_column
+
+            values = TableRows(self.values.table.take(as_column(indices)))
         else:
             values = [self.values[index] for index in indices.tolist()]
         return Records(values, self.numbers[indices], self.is_text, self.are_cells)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence, Sized
+import functools
+from collections.abc import Callable, Iterable, Sequence, Sized
 from typing import Any
 
 import numpy as np
 
 from tokenway.core.errors import DataError, RowError, brief, check_int
-from tokenway.core.python_ints import quick_ints
 from tokenway.core.ragged import Array, Ragged, on_host
 from tokenway.rows.fields import Field
 
@@ -28,7 +28,7 @@ def depth(value: object) -> int:
 
 def first_leaf(column: Column) -> tuple[object, int]:
     """The first single value in the column's deepest row, or 0 if that is empty; and that row's number of axes."""
-    leaf = max(column, key=depth)
+    leaf = column[0] if isinstance(column, Ragged) else max(column, key=depth)
     axes = depth(leaf)
     for _ in range(axes):
         leaf = leaf[0] if len(leaf) else 0
@@ -45,12 +45,16 @@ def lengths_of(column: Column) -> Array:
 def read_lists(name: str, column: Column, int_rows: set[int] | None = None) -> Ragged:
     """Rows of numbers, or of equally shaped arrays of numbers. Whole numbers become int64.
 
+    Those of a `Ragged` that int32 holds become that, since a table's column may be large.
     If only some rows have floats, all become floats, and the numbers of the others are added to `int_rows`.
     """
     if isinstance(column, Ragged):
         dtype = column.values.dtype
-        return column if dtype is _INT64 or dtype.kind == "f" else Ragged(column.values.astype(_INT64), column.offsets)
-    if (quick := quick_ints(column)) is not None:
+        if dtype is _INT64 or dtype.kind == "f":
+            return column
+        wide = np.int32 if np.can_cast(dtype, np.int32) else _INT64
+        return Ragged(column.values.astype(wide, copy=False), column.offsets)
+    if (quick := _quick_ints()(column)) is not None:
         return quick
     arrays = [as_numbers(value) for value in column]
     shape = next((array.shape[1:] for array in arrays if array is not None and array.size), ())
@@ -69,8 +73,15 @@ def read_lists(name: str, column: Column, int_rows: set[int] | None = None) -> R
     return Ragged.from_lengths(values, [len(array) for array in arrays if array is not None])
 
 
+@functools.cache
+def _quick_ints() -> Callable[[object], Ragged | None]:
+    from tokenway.core.python_ints import quick_ints  # Imports Numba, which a table's columns don't need.
+
+    return quick_ints
+
+
 def read_field(name: str, column: Column, field: Field) -> Ragged:
-    """The flat values of a declared field: floats in its dtype, and whole numbers as int64."""
+    """The flat values of a declared field: floats in its dtype, and whole numbers as `read_lists` gives them."""
     rows = _read_scalars(name, column) if field.align == "one" else read_lists(name, column)
     values = rows.values
     if values.dtype is _INT64 and field.dtype == "int64" and values.ndim == 1 and not field.shape:
@@ -83,9 +94,10 @@ def read_field(name: str, column: Column, field: Field) -> Ragged:
         place = (values != np.trunc(values)).argmax() // field.width
         row = int(rows.rows_of(place))
         raise RowError(row, DataError(f"{name} is {brief(column[row])}", _remedy(field)))
+    whole = np.int32 if values.dtype == np.int32 and isinstance(column, Ragged) else np.int64
     try:
         with np.errstate(over="raise"):
-            flat = values.reshape(-1).astype(field.dtype if is_float else np.int64, copy=False)
+            flat = values.reshape(-1).astype(field.dtype if is_float else whole, copy=False)
     except FloatingPointError:
         place = int(np.where(np.isfinite(values), np.abs(values), 0).argmax())
         error = DataError(f"{name} holds {values.flat[place]}, which is too large for {field.dtype}", "Scale it down.")

@@ -60,10 +60,10 @@ class Presence:
         return np.flatnonzero(np.all(alike, axis=0))
 
     def _look_at_table(self, table: pa.Table) -> None:
-        from tokenway.rows.arrow import depth_of
+        from tokenway.rows.arrow import as_array, depth_of
 
         for name, column in zip(table.column_names, table.columns, strict=True):
-            self._has[name] = np.asarray(column.is_valid())
+            self._has[name] = as_array(column.is_valid()).view(bool)
             if depth_of(column.type):
                 self.lists.add(name)
 

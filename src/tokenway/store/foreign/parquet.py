@@ -9,7 +9,6 @@ import itertools
 import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
@@ -20,6 +19,8 @@ from tokenway.core.ragged import Array, Ragged
 from tokenway.rows.arrow import columns_in, depth_of, is_text, numbers_of, schema_in, text_of
 from tokenway.rows.fields import KEPT_JSON, KEPT_TEXT, Field
 from tokenway.rows.kinds import KINDS
+from tokenway.rows.reading.columns import Column as GivenColumn
+from tokenway.rows.reading.settle import settle
 from tokenway.rows.schema import Schema
 from tokenway.rows.serialized import SCHEMA_KEY
 from tokenway.store.columns.column import Column
@@ -32,9 +33,6 @@ from tokenway.store.foreign.request import Request
 from tokenway.store.foreign.sets import one_set
 from tokenway.store.identity import TEMPLATE_DIGEST, VOCABULARY_DIGEST
 from tokenway.store.shapes import first_misfit
-
-if TYPE_CHECKING:
-    from tokenway.rows.reading.columns import Column as GivenColumn
 
 MAX_BYTES = 4 << 30  # In memory, where a number takes 8.
 
@@ -185,8 +183,6 @@ def _settled(
     table: pa.Table, recorded: Schema | None, request: Request
 ) -> tuple[Schema, dict[str, Ragged], Array | None]:
     """By the rule for any records with ready-made ids."""
-    from tokenway.rows.reading.settle import settle  # Imports Numba.
-
     known = recorded.fields if recorded else {}
     columns = columns_in(table, table.column_names)
     for name, field in known.items():

@@ -55,6 +55,6 @@ def start_of(records: Records, request: Request, kind: str | None) -> Start:
 
 
 def _ready_made() -> type[ReadyMade]:
-    from tokenway.jobs.prepare.encoders.tokenized import ReadyMade  # Text needs no Numba.
+    from tokenway.jobs.prepare.encoders.tokenized import ReadyMade  # Text need not load all that it does.
 
     return ReadyMade

@@ -1,4 +1,4 @@
-"""Rows of ready-made ids, which are stored as they are. Importing this loads Numba."""
+"""Rows of ready-made ids, which are stored as they are."""
 
 from __future__ import annotations
 
