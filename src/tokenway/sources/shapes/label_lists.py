@@ -13,6 +13,7 @@ FLAG = "class"  # The role of a column that says whether one class applies. Its 
 
 _FLAGS = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
 _MOST_CLASSES = 1 << 14  # Every row has a number for each.
+_ONLY_CLASSES = frozenset({"classes"})
 _SIGNS = {"+": 1, "-": 0}
 
 
@@ -48,7 +49,7 @@ def _read_columns(values: Values, reading: Reading) -> Flagged:
             remedy = f"Give 0 or 1 or, if it is no class, add --ignore {shlex.quote(name)}."
             raise DataError(f"each column is read as a class, but {brief(name)} is {brief(cells[name])}", remedy)
     absent = tuple(name for name in flags if not flags[name])
-    return Flagged(read_texts(values, reading), [name for name in flags if flags[name]], frozenset({"classes"}), absent)
+    return Flagged(read_texts(values, reading), [name for name in flags if flags[name]], _ONLY_CLASSES, absent)
 
 
 def read_flagged(values: Values, reading: Reading) -> Flagged:
@@ -58,7 +59,9 @@ def read_flagged(values: Values, reading: Reading) -> Flagged:
     listed = as_list(given)
     if not isinstance(listed, list):  # One cell, such as "joy, pride".
         listed = [part for part in listed.split(",") if part.strip()] if isinstance(listed, str) else [listed]
-    labels = clean_labels([*listed])
+    labels = clean_labels(listed)
+    if {*map(type, labels)} == {str} and len(set(labels)) == len(labels):  # The usual case, in half the time.
+        return Flagged(read_texts(values, reading), labels, _ONLY_CLASSES)
     readings = set()
     if len(labels) > 1 and all(not isinstance(label, str) and 0 <= label <= 1 for label in labels):
         readings.add("multi-hot")
@@ -76,7 +79,7 @@ def read_solution(values: Values, _: Reading) -> Solution:
     steps, verdicts = as_list(steps), as_list(given)
     if not isinstance(steps, list) or not isinstance(verdicts, list) or not steps or len(steps) != len(verdicts):
         raise DataError(f"the steps are {brief(steps)} and the labels {brief(given)}", "Give two lists of one length.")
-    labels = clean_labels([_SIGNS.get(str(verdict), verdict) for verdict in verdicts])
+    labels = clean_labels([_SIGNS.get(verdict, verdict) if type(verdict) is str else verdict for verdict in verdicts])
     if not all(isinstance(label, str) or (type(label) is int and label >= 0) for label in labels):
         raise DataError(f"the steps' labels are {brief(given)}", "Give true and false, or classes counted from 0.")
     return Solution(as_text(prompt, "prompt"), [as_text(step, "step") for step in steps], labels)

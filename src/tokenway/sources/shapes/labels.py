@@ -66,7 +66,7 @@ def _name_of_truth(value: object) -> str | None:
 
 
 def clean_labels(values: list[object]) -> list[Label]:
-    can_cache = {*map(type, values)} <= {str, int}
+    can_cache = {*map(type, values)} <= {str, int, bool}
     return list(map(_cached_label if can_cache else _label, values))
 
 

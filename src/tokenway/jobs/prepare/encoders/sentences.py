@@ -111,7 +111,8 @@ class Flags(TextEncoder[Flagged]):
             is_list = self.reading_of(index, labels, own, _MEANINGS.__getitem__) == "classes"
             try:
                 if is_list:
-                    flags[index, [classes[label] for label in labels]] = 1
+                    for label in labels:
+                        flags[index, classes[label]] = 1
                 elif len(labels) == count:
                     flags[index] = labels
                 else:
@@ -148,8 +149,8 @@ class Tags(TextEncoder[Tagged]):
     def rows(self, records: Sequence[Tagged]) -> Rows:
         sentences, tag_lists = zip(*records, strict=True)
         classes = self.class_numbers()
-        numbers = each(tag_lists, lambda tags: [classes[tag] for tag in tags])
-        ids, labels, unknown = encode_words(self.tokenizer, sentences, np.concatenate(numbers))
+        numbers = Ragged.from_rows(each(tag_lists, lambda tags: list(map(classes.__getitem__, tags))), np.int64)
+        ids, labels, unknown = encode_words(self.tokenizer, sentences, numbers.values)
         notes: Notes = {"a word with no token became the unknown token": unknown}
         return one_row_each({"input_ids": ids, "labels": labels}, notes)
 
