@@ -36,6 +36,7 @@ if TYPE_CHECKING:
 OnError = Literal["error", "skip"]
 
 _WORTH_WORKERS = 1 << 20  # Less input is done sooner than a process that holds a model is forked.
+_WORTH_WORKERS_TO_CHECK = 1 << 26  # A rerun only takes checksums.
 
 
 @strict_options
@@ -193,7 +194,8 @@ def prepare(
                 loaded = pinning.as_in(
                     earlier, load(revision=revision or pinning.commit_in(earlier.manifest, tokenizer))
                 )
-            with _pool(workers, ray, total_bytes(given.sources)) as mapper:
+            worth = _WORTH_WORKERS if earlier is None or append else _WORTH_WORKERS_TO_CHECK
+            with _pool(workers, ray, is_small=0 < total_bytes(given.sources) < worth) as mapper:
                 job = Job(request, loaded, stage, mapper, base)
                 job.run(given, append=append, overwrite=overwrite, is_fast=fast, shows_progress=progress)
     except CallersError as error:
@@ -215,13 +217,13 @@ def _open(path: Location) -> Store:
     return Store.open(path)
 
 
-def _pool(workers: int | None, ray: str | None, input_bytes: int) -> contextlib.AbstractContextManager[Mapper]:
+def _pool(workers: int | None, ray: str | None, *, is_small: bool) -> contextlib.AbstractContextManager[Mapper]:
     if workers is not None:
         workers = check_int("workers", workers, 1)
     if ray is not None:
         return ray_workers(ray, workers)
     if workers is None:
-        workers = 1 if 0 < input_bytes < _WORTH_WORKERS else available_cores()
+        workers = 1 if is_small else available_cores()
     return contextlib.nullcontext(functools.partial(map_in_order, workers=workers))
 
 
