@@ -63,4 +63,5 @@ class _Controls:
         prompts = list(ids[:, : self.width]) if self._is_seq2seq else own
         processed = process_logits(scores, self._params, prompts, ids[:, self.width :])
         # A token that the config forces wins over a ban, as it does in transformers.
-        return torch.where(processed.amax(dim=1, keepdim=True).isneginf(), scores, processed)
+        is_empty = processed.amax(dim=1, keepdim=True).isneginf()
+        return torch.where(is_empty, scores, processed) if is_empty.any() else processed
