@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import statistics
 import sys
 import tempfile
 import time
@@ -12,11 +13,11 @@ from typing import NamedTuple
 
 from benchmarks import inputs
 from benchmarks.prepare import TOKENWAY
-from benchmarks.timing import command, seconds
+from benchmarks.timing import command, once
 
 JOBS = []
 SCRATCH = inputs.BUILD / "scratch"
-_LONG = 0.5  # Seconds. One such call is measure enough.
+_BUDGET, _LONG = 0.2, 0.5  # Seconds. One long call is measure enough.
 
 
 class Result(NamedTuple):
@@ -45,10 +46,13 @@ class Job(NamedTuple):
 
 
 def _timed(function):
+    """Its result, and its median time."""
     start = time.perf_counter()
     result = function()
-    first = time.perf_counter() - start
-    return result, first if first > _LONG else seconds(function, least=1)
+    times = [time.perf_counter() - start]
+    while times[0] < _LONG and (len(times) < 3 or time.perf_counter() < start + _BUDGET):
+        times.append(once(function))
+    return result, statistics.median(times)
 
 
 def job(label, peer, *cases):

@@ -44,7 +44,7 @@ def both(name):
 def encode_batch(cut, name):
     """The fast engines remember words, so each run starts from a tokenizer that has seen none."""
     texts, peer = CUTS[cut](english()), both(name)[1]
-    unused = [tw.Tokenizer.load(folder_of(NAMES[name])) for _ in range(12)]
+    unused = [tw.Tokenizer.load(folder_of(NAMES[name])) for _ in range(8)]
     assert all(tok.engine for tok in unused)
     return (
         lambda: unused.pop().encode_batch(texts),
