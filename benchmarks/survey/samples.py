@@ -45,8 +45,14 @@ def _passage(rng, count):
     return " ".join(rng.sample(sentences(), count))
 
 
-def _question(rng):
-    context = _passage(rng, rng.randint(2, 12))
+def _questions(rng):
+    """As in SQuAD, about five share a context."""
+    while True:
+        context = _passage(rng, rng.randint(2, 12))
+        yield from (_question(rng, context) for _ in range(rng.randint(3, 7)))
+
+
+def _question(rng, context):
     word = rng.choice(list(re.finditer(r"[A-Za-z]+", context)))
     answers = {"text": [word[0]], "answer_start": [word.start()]}
     return {"id": f"{rng.getrandbits(64):x}", "question": _passage(rng, 1)[:60], "context": context, "answers": answers}
@@ -88,7 +94,6 @@ RECORDS = {
         "choices": [_passage(rng, 1)[:40] for _ in range(4)],
         "answer": rng.randrange(4),
     },
-    "SQuAD questions": _question,
     "stepwise solutions": _steps,
     "preference pairs": _pair,
     "tool-calling chats": _tool_chat,
@@ -98,7 +103,8 @@ RECORDS = {
 
 def jsonl(kind, count):
     rng = random.Random(0)
-    return inputs.jsonl(f"survey-{kind}-{count}.jsonl", lambda: (RECORDS[kind](rng) for _ in range(count)))
+    records = _questions(rng) if kind == "SQuAD questions" else map(RECORDS[kind], itertools.repeat(rng))
+    return inputs.jsonl(f"survey-{kind}-{count}.jsonl", lambda: itertools.islice(records, count))
 
 
 def store(kind, count, tokenizer=inputs.BERT):

@@ -309,8 +309,16 @@ def answer_file(model, path, out, new_tokens, batch_size=64):
     return [record["generated_text"] for record in records]
 
 
+class _NoPandas:
+    """pyarrow would import it only because it is installed, which takes longer than many of these jobs."""
+
+    def find_spec(self, name, *_):
+        if name == "pandas":
+            raise ModuleNotFoundError(name)
+
+
 if __name__ == "__main__":
     function = globals()[sys.argv[1]]
     if function not in (chats, mean_loss, answer_file):
-        sys.modules["pandas"] = None  # pyarrow would import it, only because it is installed.
+        sys.meta_path.insert(0, _NoPandas())
     print(json.dumps(function(*json.loads(sys.argv[2]))))
