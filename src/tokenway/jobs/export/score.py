@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple, get_args
@@ -26,6 +27,7 @@ from tokenway.store.columns.mapping import map_file
 
 LogitsDtype = Literal["float32", "float16", "float64"]
 
+_LOGITS_AT_ONCE = 1 << 18  # One small batch takes longer to hand to NumPy than to score.
 
 _Line = dict[str, object]  # Of the file of predictions.
 
@@ -192,19 +194,25 @@ def _predict(run: _Run, task: _Task, files: list[Path], width: int | None) -> Ra
         questions.read_lines(run.folder / QUESTIONS, questions.Choices, len(run.rows)) if task.is_choice else ()
     )
     for bucket in run.manifest.buckets:
-        for rows, batch in zip(bucket.rows, bucket.batches, strict=True):
-            shape = (len(rows), bucket.length) if task.is_per_token else (len(rows),)
-            logits = read_logits(files[batch], shape, width, run.dtype)[rows >= 0]
+        size, own = bucket.rows.shape[1], files[bucket.batches.start : bucket.batches.stop]
+        shape = (size, bucket.length) if task.is_per_token else (size,)
+        width = width or read_logits(own[0], shape, None, run.dtype).shape[-1]
+        step = max(_LOGITS_AT_ONCE // (math.prod(shape) * width), 1)
+        for first in range(0, len(own), step):
+            rows = bucket.rows[first : first + step].ravel()
+            logits = np.concatenate([read_logits(file, shape, width, run.dtype) for file in own[first : first + step]])
+            logits, places = logits[rows >= 0], np.flatnonzero(rows >= 0)
             if task.is_choice:  # A model gives a logit even to a choice that its row lacks.
                 counts = np.array([line.choices for line in itertools.islice(choices, len(logits))])
-                logits = np.where(np.arange(logits.shape[-1]) < counts[:, None], logits, -np.inf)
-            width, best = logits.shape[-1], logits.max(axis=-1)
+                logits = np.where(np.arange(width) < counts[:, None], logits, -np.inf)
+            best = logits.max(axis=-1)
             is_sound = np.isfinite(best)
             if task.is_per_token:  # Some runtimes leave NaN at padding, so a tag is judged only where it has a label.
                 parts.append(np.where(is_sound, logits.argmax(-1), -1).ravel())
             elif not is_sound.all():
-                cause = f"the output for row {rows[is_sound.argmin()]} is not a number"
-                raise DataError(cause, "Check the model's precision and the output's dtype.", str(files[batch]))
+                place = places[is_sound.argmin()]
+                cause, file = f"the output for row {rows[place]} is not a number", own[first + place // size]
+                raise DataError(cause, "Check the model's precision and the output's dtype.", str(file))
             elif task.is_multi_label:
                 parts.append((logits > 0).ravel())
             else:
