@@ -117,7 +117,8 @@ class TokenSequence(NamedTuple):
     def check_lengths(self, lengths: Ragged, tokens: Array) -> None:
         """Each row's occurrences of a repeated sequence must make up exactly its `tokens`. Raises `RowError`."""
         is_wrong = lengths.sums() != tokens
-        is_wrong[lengths.rows_of(np.flatnonzero(lengths.values < 1))] = True
+        if lengths.values.min(initial=1) < 1:
+            is_wrong[lengths.rows_of(np.flatnonzero(lengths.values < 1))] = True
         if is_wrong.any():
             row = int(is_wrong.argmax())
             cause = f"it has {tokens[row]} {self.ids}, in sequences of {brief(lengths[row].tolist())}"

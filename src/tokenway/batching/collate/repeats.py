@@ -24,8 +24,8 @@ def occurrences(fields: dict[str, Spans], schema: Schema, sequence: TokenSequenc
         sequence.check_lengths(lengths, fields[sequence.ids].lengths)
     except RowError as error:
         raise error.error.at(f"row {rows[error.index]}") from None
-    sizes, owners = lengths.values.astype(np.int64), np.repeat(np.arange(len(lengths)), lengths.lengths)
-    before = np.cumsum(sizes) - sizes
+    sizes, owners = lengths.values.astype(np.int64), np.arange(len(lengths)).repeat(lengths.lengths)
+    before = np.add.accumulate(sizes) - sizes
     starts = before - before[lengths.offsets[owners]]
     runs = {}
     for name in sequence.fields:

@@ -78,9 +78,9 @@ class NativeContents(Contents):
 
     def _sources_in(self, shard: int, places: Array) -> Array:
         numbers, rows, line_bases = np.array(self.manifest.shards[shard].stretches, np.int64).T
-        stretches = np.searchsorted(np.cumsum(rows), places, side="right")
+        stretches = rows.cumsum().searchsorted(places, side="right")
         facts = self._facts.column(shard)[0][2 * places]
-        return np.stack([numbers[stretches], line_bases[stretches] + np.maximum(facts, ~facts)])
+        return np.array([numbers[stretches], line_bases[stretches] + np.maximum(facts, ~facts)])
 
     def record_starts(self) -> Array | None:
         counts = self.manifest.counts
