@@ -41,6 +41,11 @@ def as_store(rows: StoreLike, split: str | None = None, locator: Locator | None 
     return store
 
 
+def view_of(store: Store) -> View | None:
+    """The view that it stands for, if any."""
+    return store.contents.view if isinstance(store.contents, _ViewContents) else None
+
+
 def bases_of(store: Store) -> Sequence[Store]:
     """The stores on disk that hold these rows: this one, unless it stands for a view."""
     return store.contents.bases if isinstance(store.contents, _ViewContents) else [store]

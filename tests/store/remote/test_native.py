@@ -14,6 +14,7 @@ from tests.store.made_up import plain, rich_store
 from tests.stores import schema_of, write_store
 
 SMALL = 1 << 18
+SHUFFLED = {"shuffle": True, "seed": 2, "overflow": "cut"}
 
 
 def ids_of(store, rows):
@@ -162,7 +163,7 @@ def test_shards_with_equal_files_share_their_download(s3, tmp_path):
     assert s3.sent(r"\.bin") == 8
 
 
-@pytest.mark.parametrize("job", ["convert", "export"])
+@pytest.mark.parametrize("job", ["convert", "export", "export a store", "export a slice"])
 def test_shuffled_rows_that_overflow_the_cache_are_downloaded_once(s3, url, texts, tmp_path, monkeypatch, job):
     monkeypatch.setattr("tokenway.jobs.convert.merged.Merged.chunks.__defaults__", (1 << 15,))
 
@@ -170,8 +171,10 @@ def test_shuffled_rows_that_overflow_the_cache_are_downloaded_once(s3, url, text
         rows = tw.subset(store, slice(800), seed=1)
         if job == "convert":
             tw.convert(rows, out / "rows", "megatron")
-        else:
+        elif job == "export":
             tw.export(rows, out, 1024, 8, overflow="cut")
+        else:
+            tw.export(store if job == "export a store" else tw.subset(store, slice(800)), out, 1024, 8, **SHUFFLED)
         return {path.relative_to(out): path.read_bytes() for path in out.rglob("*.bin")}
 
     remote = tw.Store.open(url, cache=tmp_path / "cache", cache_bytes=1 << 17)

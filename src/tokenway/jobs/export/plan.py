@@ -8,6 +8,7 @@ import numpy as np
 
 from tokenway.core.errors import DataError
 from tokenway.core.ragged import Array
+from tokenway.jobs.stores import as_store, bases_of, view_of
 from tokenway.rows.overflow import Rule
 from tokenway.store.store import Store
 from tokenway.views.fitted import fitted
@@ -31,12 +32,19 @@ def choose_rows(store: Store, length: int, overflow: Rule, seed: int | None, lim
     numbers = numbers[:taken]
     if len(numbers):
         is_whole = seed is None and taken is None
-        view = fitted(view if is_whole else subset(store, numbers), length, overflow)
+        view = fitted(view if is_whole else _picked(store, numbers), length, overflow)
     count = min(len(view), limit or len(view))
     if not 0 < count <= _MAX_ROWS:
         remedy = f"Export from 1 to {_MAX_ROWS:,}: see length, overflow and limit."
         raise DataError(f"there are {count:,} rows to export", remedy, str(store.path))
     return view, numbers[view.origins(np.arange(count))]
+
+
+def _picked(store: Store, numbers: Array) -> View:
+    """Rows in a bucket go through `as_store`, which downloads them once, whatever their order."""
+    if any(base.remote for base in bases_of(store)):
+        return as_view(as_store(subset(view_of(store) or store, numbers)))
+    return subset(store, numbers)
 
 
 def plan_batches(sizes: Array, widths: Sequence[int], batch_size: int) -> dict[int, Array]:
