@@ -12,6 +12,7 @@ from tokenway.core.files.locations import Location
 from tokenway.core.ragged import Array, Ragged
 from tokenway.rows.batch import Losses
 from tokenway.rows.located import Remote
+from tokenway.rows.model import ModelFacts
 from tokenway.rows.schema import Schema
 from tokenway.store.columns.readers import Reader
 
@@ -41,6 +42,11 @@ class Contents(abc.ABC):
     @property
     def remote(self) -> Remote | None:
         return None
+
+    @property
+    def model(self) -> ModelFacts | None:
+        """The one that the tokenizer came with."""
+        return self.schema.model
 
     @property
     def vocabulary_digest(self) -> str | None:

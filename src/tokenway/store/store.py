@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import operator
 import os
@@ -17,6 +18,7 @@ from tokenway.core.files.urls import StorageOptions, Url
 from tokenway.core.ragged import Array
 from tokenway.rows.kinds import KindName
 from tokenway.rows.located import Remote, Row, Spans
+from tokenway.rows.schema import Schema
 from tokenway.store.contents import Contents, Source
 from tokenway.store.damage import damaged
 from tokenway.store.foreign.dictionary import DICTIONARY, Dictionary
@@ -49,13 +51,13 @@ class Store:
             raise DataError("a Store is not made by calling it", "Call Store.open(path).")
         self.contents, self._request = contents, request
         self.path, self.format, self.split = contents.path, contents.format, contents.split
-        self.schema, self.readers, self.losses = contents.schema, contents.readers, contents.losses
+        self.readers, self.losses = contents.readers, contents.losses
         self.is_new = False
         self._rows = len(next(iter(self.readers.values())))
         # What `locate` must check, settled once.
-        fields = self.schema.fields.items()
+        fields = contents.schema.fields.items()
         self._float_ids = [name for name, field in fields if field.holds == "ids" and field.dtype.startswith("float")]
-        self._has_repeats = any(sequence.lengths for sequence in self.schema.rules.sequences)
+        self._has_repeats = any(sequence.lengths for sequence in contents.schema.rules.sequences)
 
     @staticmethod
     @strict_options
@@ -115,6 +117,11 @@ class Store:
     def options(self) -> dict[str, object]:
         """What `open` was given besides the path."""
         return {name: value for name, value in vars(self._request).items() if name != "path"} if self._request else {}
+
+    @functools.cached_property
+    def schema(self) -> Schema:
+        """The kind and the fields of its rows, and what its tokenizer says of their ids."""
+        return dataclasses.replace(self.contents.schema, model=self.contents.model)
 
     @property
     def remote(self) -> Remote | None:

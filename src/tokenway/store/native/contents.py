@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import abc
 import functools
+import json
 import os
 import stat
+from collections.abc import Collection
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +16,7 @@ from tokenway.core.errors import DataError
 from tokenway.core.files.locations import Location
 from tokenway.core.ragged import Array
 from tokenway.rows.located import Spans
+from tokenway.rows.model import ModelFacts
 from tokenway.store.columns.column import Column
 from tokenway.store.columns.mapping import DiskWatch, map_file
 from tokenway.store.columns.parsing import parse_pair
@@ -22,6 +25,8 @@ from tokenway.store.contents import Contents, Source
 from tokenway.store.damage import damaged
 from tokenway.store.identity import TEMPLATE_DIGEST, VOCABULARY_DIGEST, template_digest, vocabulary_digest
 from tokenway.store.native.manifest import ROW_FACTS, Manifest, Shard
+
+_MODEL_CONFIG = "config.json"
 
 
 class NativeContents(Contents):
@@ -41,6 +46,25 @@ class NativeContents(Contents):
     @abc.abstractmethod
     def _recorded_counts(self, shards: Array, rows: Array) -> Array:
         """The trained tokens in the facts of these rows, each given by its shard and its number there."""
+
+    @abc.abstractmethod
+    def _read_tokenizer(self, names: Collection[str]) -> dict[str, bytes]: ...
+
+    @property
+    def tokenizer_files(self) -> dict[str, bytes]:
+        """The files that the manifest lists, and no others that may lie beside them."""
+        return self._read_tokenizer(self.manifest.tokenizer_files)
+
+    @property
+    def model(self) -> ModelFacts | None:
+        """The first release recorded none, but kept the model's config among the tokenizer's files."""
+        if self.schema.model or _MODEL_CONFIG not in self.manifest.tokenizer_files:
+            return self.schema.model
+        config = self._read_tokenizer([_MODEL_CONFIG])[_MODEL_CONFIG]
+        try:
+            return ModelFacts.of(json.loads(config))
+        except (ValueError, RecursionError):  # The rows don't depend on it. `verify` reports the damage.
+            return None
 
     @property
     def vocabulary_digest(self) -> str | None:
@@ -116,11 +140,9 @@ class LocalContents(NativeContents):
         self._facts_addresses = np.zeros(len(self.manifest.shards), np.int64)
         self._disk = DiskWatch()
 
-    @property
-    def tokenizer_files(self) -> dict[str, bytes]:
-        """The files that the manifest lists, and no others that may lie beside them."""
+    def _read_tokenizer(self, names: Collection[str]) -> dict[str, bytes]:
         folder = self.path / self.manifest.tokenizer["folder"]
-        return {name: (folder / name).read_bytes() for name in self.manifest.tokenizer_files}
+        return {name: (folder / name).read_bytes() for name in names}
 
     def _reader(self, name: str, dtype: str) -> Sharded:
         folder, shards = self.path, self.manifest.shards

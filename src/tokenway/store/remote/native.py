@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 import xxhash
@@ -49,13 +49,12 @@ class RemoteContents(NativeContents):
         chunk_bytes = sum(max(min(file.chunk_bytes, file.size) for file in column) for column in files)
         return Remote(str(cache.path), cache.size, size, self.manifest.counts["tokens"], chunk_bytes)
 
-    @property
-    def tokenizer_files(self) -> dict[str, bytes]:
+    def _read_tokenizer(self, names: Collection[str]) -> dict[str, bytes]:
         folder, listed = self.manifest.tokenizer["folder"], self.manifest.tokenizer_files
-        files = [self._whole(f"{folder}/{name}", facts) for name, facts in listed.items()]
+        files = [self._whole(f"{folder}/{name}", listed[name]) for name in names]
         sizes = [file.size for file in files]
         contents = Ragged.from_lengths(self._downloads.read(files, range(len(files)), 0, sizes), sizes)
-        return {name: data.tobytes() for name, data in zip(listed, contents, strict=True)}
+        return {name: data.tobytes() for name, data in zip(names, contents, strict=True)}
 
     def _reader(self, name: str, dtype: str) -> Sharded:
         rows = [shard.rows for shard in self.manifest.shards]

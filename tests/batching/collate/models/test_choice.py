@@ -213,6 +213,24 @@ def test_a_store_records_its_tokenizers_model_as_a_default(folder_of, tmp_path):
     assert states[0] == states[1]
 
 
+def test_a_store_that_records_no_model_takes_it_from_its_copy_of_the_config(folder_of, tmp_path, s3):
+    new = tw.prepare(TEXTS, tmp_path / "store", folder_of(model_type="roberta", pad_token_id=1))
+    manifest = json.loads((new.path / "tokenway.json").read_bytes())
+    del manifest["tokenizer"]["model"]
+    (new.path / "tokenway.json").write_text(json.dumps(manifest))
+    remote = tw.Store.open(s3.upload(new.path, "store"))
+    assert {seen.key for seen in s3.requests} == {"store/tokenway.json"}
+    for old in (tw.Store.open(new.path), remote):
+        assert (old.manifest.schema.model, old.schema, old.fingerprint) == (None, new.schema, new.fingerprint)
+        (batch,) = tw.Loader(tw.pack(old, 16), mlm_probability=0.2)
+        assert batch["position_ids"][0, 0] == 2
+    assert not s3.sent(r"tokenizer\.json")
+
+    config = new.path / manifest["tokenizer"]["folder"] / "config.json"
+    config.write_bytes(b"\xff" * config.stat().st_size)
+    assert tw.Store.open(new.path).schema.model is None
+
+
 def test_a_causal_record_does_not_decide_for_an_encoders_rows(folder_of, tmp_path):
     folder = folder_of(model_type="llama")
     packs = tw.pack(tw.prepare(TEXTS, tmp_path / "text", folder), 16)
