@@ -1,5 +1,6 @@
 import collections
 import dataclasses
+import functools
 import json
 
 import numpy as np
@@ -163,3 +164,15 @@ def test_bad_phases_are_refused(options, message):
 def test_a_view_that_would_lose_the_phases_is_refused(view):
     with pytest.raises(tw.DataError, match=r"phases.* would be lost"):
         view(tw.mix([marked(0, 3), marked(1, 3)], phases=[(5, [1, 0]), (5, [0, 1])]))
+
+
+@pytest.mark.parametrize("view", [tw.pack, functools.partial(tw.windows, keep_tail=True)])
+def test_packs_and_windows_of_a_mix_count_the_rows_that_they_never_reach(view):
+    large = [{"input_ids": [row] * row} for row in range(1, 21)]
+    mixed = tw.mix([large, [{"input_ids": [0]}] * 3], [1, 1], size=12)
+    joined = view(mixed, 32)
+    loader = tw.Loader(joined, 1)
+    reached = {token for _ in range(3) for batch in loader for token in batch["input_ids"].ravel().tolist()}
+    unreached = set(range(1, 21)) - reached
+    assert loader.losses == (14, 0, sum(unreached)) and len(unreached) == 14
+    assert mixed.losses == view(tw.mix([large, large]), 32).losses == (0, 0, 0)

@@ -13,6 +13,7 @@ import numpy as np
 from tokenway.core.errors import DataError, brief, check_choice, check_int, strict_options
 from tokenway.core.ragged import Array
 from tokenway.core.shuffle import seed_for, shuffled
+from tokenway.rows.batch import Losses
 from tokenway.rows.kinds import KindName
 from tokenway.rows.reading.settle import Alignments
 from tokenway.views.combined import Combined, checked_sources
@@ -201,6 +202,15 @@ class Mix(Combined):
         """In an epoch, if each source's rows have their mean length."""
         pairs = zip(self._sources, self.counts, strict=True)
         return sum(count * source.tokens // len(source) for source, count in pairs if count)
+
+    def left_for_later_epochs(self) -> Losses:
+        rows = tokens = 0
+        for number, (source, count) in enumerate(zip(self._sources, self.counts, strict=True)):
+            if count < len(source):
+                drawn = self._rows(number, np.arange(count), np.zeros(count, np.int64))
+                rows += len(source) - count
+                tokens += source.tokens - int(source.sizes(drawn).sum())
+        return Losses(rows, 0, tokens)
 
     def new_course(self, number: int, block: int, loader_seed: int | None) -> Course:
         """For a source that has given no row yet. It keeps its part of `block` for the whole run."""

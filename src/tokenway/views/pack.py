@@ -10,6 +10,7 @@ import numpy as np
 from tokenway.core.errors import DataError, check_int, strict_options
 from tokenway.core.ragged import Array, Ragged
 from tokenway.core.shuffle import seed_for, shuffled
+from tokenway.rows.batch import Losses
 from tokenway.rows.kinds import KindName
 from tokenway.rows.located import Spans
 from tokenway.rows.overflow import Rule
@@ -73,6 +74,7 @@ class Pack(View):
         self._source = fit_rows(source, length, overflow, together=True, multiple=multiple_of)
         self._is_fitted = self._source is not source
         self._derive_from(self._source)
+        self.losses = Losses.total([self.losses, source.left_for_later_epochs()])
         self.form = self.form._replace(is_packed=True, has_packs=True)
         self._settings, self._order_seed = [length, seed, multiple_of], seed_for("pack order", seed)
         self.length, self._is_regrouped = length, is_regrouped

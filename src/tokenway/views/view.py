@@ -92,6 +92,10 @@ class View(abc.ABC):
         self.schema, self.stores, self.losses = source.schema, source.stores, source.losses
         self.form = source.form._replace(changes_by_epoch=False)
 
+    def left_for_later_epochs(self) -> Losses:
+        """The rows that the first epoch doesn't reach, which packs and windows of this view never get."""
+        return Losses()
+
     def longest(self, sizes: Array, indices: Array | None = None, epoch: int = 0) -> Array:
         """The longest single sequence in each of these rows, or of all, given their `sizes`."""
         lengths = [sequence.lengths for sequence in self.schema.rules.sequences]

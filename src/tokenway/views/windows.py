@@ -12,6 +12,7 @@ import numpy as np
 from tokenway.core.errors import DataError, check_int, strict_options
 from tokenway.core.ragged import Array, Ragged
 from tokenway.core.shuffle import seed_for, shuffled
+from tokenway.rows.batch import Losses
 from tokenway.rows.fields import IGNORE
 from tokenway.rows.located import Spans
 from tokenway.rows.pieces import Pieces, sum_by
@@ -100,7 +101,7 @@ class Windows(View):
             cause = f"the documents have {self._tokens:,} tokens, and a window with its last label takes {length + 1:,}"
             raise DataError(cause, "Use a smaller length, or keep_tail=True.")
         tail = max(self._tokens - self._count * length - 1, 0)
-        self.losses = source.losses._replace(tokens=source.losses.tokens + tail)
+        self.losses = Losses.total([source.losses, source.left_for_later_epochs(), Losses(tokens=tail)])
         self.tokens = min(self._tokens, self._count * length)
         self._offsets: dict[int, Array] = {}
 
