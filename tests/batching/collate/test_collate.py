@@ -96,7 +96,7 @@ def test_a_store_and_its_rows_give_the_same_batch(kind, tmp_path):
     mask = last["query_attention_mask" if kind == "retrieval" else "attention_mask"]
     assert last.rows.tolist() == [8, 9, -1, -1]
     assert last.num_items == tw.collate(rows[8:], kind=named).num_items
-    if kind in ("regression", "multi_label", "spans", "retrieval", "sentences", "choices"):
+    if kind in ("regression", "multi_label", "spans", "retrieval"):
         assert plain(last) == plain(tw.collate(rows[8:] * 2, kind=named, length=12))
     else:
         assert (mask[2:4].sum(-1) == 1).all() and ("labels" not in last or (last["labels"][2:4] == -100).all())
@@ -124,6 +124,7 @@ def test_ranks_with_no_score_left_repeat_those_of_the_step(sizes):
 def test_a_batch_of_only_dropped_scores_is_refused_and_no_next_sentence_is_made_up():
     with pytest.raises(tw.DataError, match=r"every row of this batch is too long.*Use a Loader"):
         tw.collate([{"input_ids": [5, 6, 7], "label": 4.5}], length=2, overflow="drop")
+    assert tw.collate([{"input_ids": [5, 6, 7]}], kind="sentences", length=2, overflow="drop").rows.tolist() == [-1]
     (batch,) = tw.Loader([{"input_ids": [5, 6], "next_sentence_label": 1}], 2, fill=True, **MASKING)
     assert batch["next_sentence_label"].tolist() == [1, -100]
 

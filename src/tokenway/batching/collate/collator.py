@@ -38,7 +38,7 @@ class Collator:
     A job calls `limits.fit(view)` once, and then `take(fitted, indices)` for each batch.
 
     Attributes:
-        can_ignore_row: the loss leaves out a row of padding.
+        can_ignore_row: the loss leaves out a row of padding, or the rows have no targets.
         has_edges: several sequences may share a line.
         packing: how a transformers model is told of that; None where nothing depends on the model.
     """
@@ -57,7 +57,7 @@ class Collator:
         self._has_prefix = self._rules.loss == "types"
         self._is_shifted = self._is_causal and (layout.is_megatron or self._has_prefix)
         self._has_labels = self._rules.has_token_loss or self._masker is not None
-        self.can_ignore_row = self._has_labels or self._rules.can_ignore_row
+        self.can_ignore_row = self._has_labels or self._rules.can_ignore_row or not schema.has_row_targets
         self.has_edges = layout.is_flat or form.is_packed
         self._check_layout(form)
         self.packing = self._choose_packing(model)
