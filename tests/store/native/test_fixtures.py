@@ -41,7 +41,7 @@ def test_a_loader_state_of_format_1(name):
 
 def test_the_fingerprints_that_saved_states_hold():
     expected = json.loads((FORMAT_1 / "fingerprints.json").read_text())
-    assert {name: tw.Store.open(FORMAT_1.parent / name).fingerprint for name in expected} == expected
+    assert {name: tw.Store.open(FORMAT_1.parent / name, combine=True).fingerprint for name in expected} == expected
 
 
 def test_a_store_of_format_1_is_appended_to(tmp_path):
