@@ -24,6 +24,7 @@ _ZSTD = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
 COMPRESSIONS = {".gz": "gzip", ".tgz": "gzip", ".bz2": "bz2", ".xz": "lzma", ".zst": _ZSTD, ".zstd": _ZSTD}
 
 ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
+_CHARACTERS_AT_ONCE = 1 << 13
 
 
 def too_large() -> DataError:
@@ -110,10 +111,21 @@ class _Text(io.TextIOWrapper):
 
 def text_lines(stream: BinaryIO, name: str) -> Iterator[str]:
     """Each line with its end."""
-    text = as_text(stream)
-    for number, line in enumerate(iter(lambda: text.readline(MAX_RECORD_BYTES), ""), 1):
-        if len(line) == MAX_RECORD_BYTES:
-            raise too_large().at(f"{name}:{number}")
-        if not line.isascii() and (byte := ESCAPED_BYTE.search(line)):
-            raise not_utf8(ord(byte[0]) & 0xFF).at(f"{name}:{number}")
-        yield line
+    text, done = as_text(stream), 0
+    while lines := io.StringIO(text.read(_CHARACTERS_AT_ONCE), newline="\n").readlines():
+        if not lines[-1].endswith("\n"):
+            lines[-1] += text.readline(MAX_RECORD_BYTES)
+        if _fault_in("".join(lines)):  # Checking a short line takes longer than reading it.
+            for index, line in enumerate(lines):
+                if fault := _fault_in(line):
+                    yield from lines[:index]
+                    raise fault.at(f"{name}:{done + index + 1}")
+        yield from lines
+        done += len(lines)
+
+
+def _fault_in(text: str) -> DataError | None:
+    if len(text) >= MAX_RECORD_BYTES:
+        return too_large()
+    byte = None if text.isascii() else ESCAPED_BYTE.search(text)
+    return not_utf8(ord(byte[0]) & 0xFF) if byte else None
