@@ -19,9 +19,10 @@ from tokenway.jobs.prepare.shard import ShardJob
 from tokenway.jobs.prepare.stored import StoredFiles, checksums_of, entries_of
 from tokenway.jobs.prepare.survey import find_start
 from tokenway.jobs.progress import progress_bar
-from tokenway.jobs.workers import Mapper
+from tokenway.jobs.workers import Mapper, available_cores
 from tokenway.rows.kinds import KINDS
 from tokenway.rows.schema import Schema
+from tokenway.sources.options import TABLES
 from tokenway.sources.readers.inputs import Input
 from tokenway.sources.readers.objects import Given
 from tokenway.sources.readers.plan import Plan, Planner, shard_bytes
@@ -90,6 +91,8 @@ class Job:
         if start.layout and base and (template := base.options.get(TEMPLATE_DIGEST)):
             start = start._replace(layout=start.layout._replace(template=template))
         recipe = Recipe(request, start, schema, kept, self._date())
+        # A shard alone may be too little to start a fast engine for, when a worker's share of them is not.
+        self._tokenizer.expect(total_bytes([one for one in sources if one.format not in TABLES]) // available_cores())
         job = ShardJob(stage.shard_folder, recipe, self._tokenizer, is_fast)
         identity = {"inputs": _listed(sources), **self._recorded_options(recipe), "schema": schema, "fast": is_fast}
         may_redo = rerun.claim(stage, identity, base, overwrite)

@@ -109,10 +109,13 @@ def test_words_that_could_pack_alike_keep_their_own_ids(name, monkeypatch):
     assert share_by_kernel(name, [f"{stem} a{stem} c{stem} " * 2 for stem in stems], monkeypatch) == 1
 
 
-def test_prepare_starts_the_kernel_by_the_size_of_a_shard_before_reading_it(tmp_path, monkeypatch):
+@pytest.mark.parametrize(("cores", "per_piece"), [(64, 6), (2, 20)], ids=["a shard", "a core's share"])
+def test_prepare_starts_the_kernel_by_the_size_of_its_text_before_reading_it(tmp_path, monkeypatch, cores, per_piece):
     (tmp_path / "texts.jsonl").write_text(f'{{"text": "hello"{" " * 600}}}\n' * 2500)
     sizes, encode = [], ExactEngine.encode
     monkeypatch.setattr(subword, "_START_OF_NUMBA", 0)
+    monkeypatch.setattr(subword, "_START_PER_PIECE", per_piece)
+    monkeypatch.setattr("tokenway.jobs.prepare.job.available_cores", lambda: cores)
     monkeypatch.setattr(
         ExactEngine, "encode", lambda *given, **how: sizes.append(len(given[1])) or encode(*given, **how)
     )
