@@ -2,8 +2,8 @@
 
 import math
 
-_WIDTH, _ONE, _DECADE, _ROW = 880, 390, 140, 44
-_TICKS = (0.01, 0.1, 1, 10, 100, 1000)
+_WIDTH, _ONE, _DECADE, _ROW = 880, 460, 120, 44
+_TICKS = (0.001, 0.01, 0.1, 1, 10, 100, 1000)
 
 
 def write_chart(path, ratios, goal):

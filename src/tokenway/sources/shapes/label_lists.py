@@ -59,7 +59,7 @@ def read_flagged(values: Values, reading: Reading) -> Flagged:
     listed = as_list(given)
     if not isinstance(listed, list):  # One cell, such as "joy, pride".
         listed = [part for part in listed.split(",") if part.strip()] if isinstance(listed, str) else [listed]
-    labels = clean_labels(listed)
+    labels = clean_labels([*listed])
     if {*map(type, labels)} == {str} and len(set(labels)) == len(labels):  # The usual case, in half the time.
         return Flagged(read_texts(values, reading), labels, _ONLY_CLASSES)
     readings = set()
