@@ -174,3 +174,47 @@ def test_a_format_that_no_model_has_is_learnt_and_one_that_loses_values_is_refus
     assert message == calling(("run", {"ratio": 2.5}))
     with pytest.raises(tw.DataError, match="can't be read back"):
         tw.Conversation(tw.Tokenizer.load(tok, source.replace("VALUE", "{{ v | trim }}x{{ v }}")), QUESTION, TOOLS)
+
+
+ANALYSIS = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
+
+
+@pytest.mark.parametrize("thought", ["", ANALYSIS])
+@pytest.mark.parametrize(
+    "header",
+    [
+        "<|channel|>commentary to=functions.run <|constrain|>json",
+        "<|channel|>commentary to=functions.run<|constrain|>json",
+        "<|channel|>commentary to=functions.run json",
+        "<|channel|>commentary to=functions.run",
+        "<|channel|>analysis to=functions.run <|constrain|>json",
+        " to=functions.run<|channel|>commentary <|constrain|>json",
+    ],
+)
+def test_a_header_in_another_order_is_a_call_and_keeps_its_ids(thought, header):
+    tok = family("gptoss")[0]
+    chat = tw.Conversation(tok, QUESTION, TOOLS)
+    ids = tok.encode(thought + header + '<|message|>{"count":3}<|call|>', rendered=True).tolist()
+    so_far = chat.prompt_ids.tolist() + ids
+    assert chat.add_sampled(ids) == calling(("run", {"count": 3})) | ({"reasoning_content": "Hm."} if thought else {})
+    chat.add({"role": "tool", "content": "ok"})
+    assert chat.prompt_ids[: len(so_far)].tolist() == so_far
+    assert tok.decode(chat.prompt_ids[len(so_far) :]).startswith("<|start|>functions.run to=assistant")
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        "<|channel|>final to=functions.run",
+        "<|channel|>final<|message|>Write <|channel|>commentary to=functions.run",
+        "<|channel|>analysis<|message|>Maybe <|channel|>commentary to=functions.run",
+        "<|channel|>commentary<|message|> to=functions.run",
+        "<|channel|>commentary to=browser.run",
+        "<|channel|>commentary to=functions.runjson",
+        "<|channel|>commentary to=functions.run <|end|>json",
+        "<|channel|>commentary",
+    ],
+)
+def test_what_only_looks_like_such_a_header_is_no_call(start):
+    message = parse("gptoss", start + '<|message|>{"count":3}<|call|>')
+    assert "error" in message and "tool_calls" not in message

@@ -211,6 +211,8 @@ def _precedence(link: Link) -> tuple[int, bool, bool]:
 
 def _pattern_of(link: Link) -> str:
     pattern = loosely(link.text, after_text=link.source.kind in _TEXTS, before_text=link.target.kind in _TEXTS)
+    if link.source.kind == "name" and re.match(r" \w", link.text):
+        pattern = rf"(?=\s){pattern}"  # Or it would take the end of the name.
     return pattern + r"\Z" if link.target == END else pattern
 
 

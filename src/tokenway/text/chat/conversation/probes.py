@@ -65,6 +65,7 @@ _TOOLS = [
     for name in NAMES
 ]
 _LAST_TAG = re.compile(rf"(?:{TAG.pattern})\s*\Z")
+_CALL_HEADER = re.compile(r"(?P<channel><[^<>]+>\w+) (?P<type>\w+)(?P<end><[^<>]+>)")  # What follows the recipient.
 _ATOM = re.compile(r"<[^<>\s]+>|\w+|\S")
 
 
@@ -179,7 +180,8 @@ class Probes:
         thought_opener = self.thought[0] if self.thought else "\0"
         bodies = [body for body in map(self.body, answers) if _MARKER.search(body)]
         links = [link for body in bodies if not body.startswith(thought_opener) for link in self._chain(body)]
-        return list(dict.fromkeys(_with_free_content(_with_optional_end(_with_untyped(links)))))
+        links = _with_free_content(_with_optional_end(_with_untyped(links)))
+        return list(dict.fromkeys([*links, *_other_headers(links, thought_opener)]))
 
     def _chain(self, body: str) -> Iterator[Link]:
         source, position = START, 0
@@ -214,6 +216,23 @@ class Probes:
         for key, value in members.items():
             self.call_keys[key] = "arguments" if isinstance(value, dict) else _KINDS.get(str(value), "")
         return "call", end
+
+
+def _other_headers(links: list[Link], thought_opener: str) -> Iterator[Link]:
+    """Where a call's header is a recipient, a channel and a type, as in the Harmony format, its other spellings.
+
+    The recipient may follow the channel, which may be that of the reasoning. The type may have a tag, or be left out.
+    """
+    name = Slot("name")
+    recipients = [link.text for link in links if (link.source, link.target) == (START, name)]
+    for source, text, target in links:
+        if source != name or not (header := _CALL_HEADER.fullmatch(text)):
+            continue
+        endings = [form + header["end"] for form in ("", f" {header['type']}", f"<|constrain|>{header['type']}")]
+        for channel in (header["channel"], thought_opener.removesuffix(header["end"])):
+            yield from (Link(START, channel + recipient, name) for recipient in recipients)
+            yield from (Link(name, channel + ending, target) for ending in endings)
+        yield from (Link(name, ending, target) for ending in endings)
 
 
 def _with_untyped(links: list[Link]) -> list[Link]:
