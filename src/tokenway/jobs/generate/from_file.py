@@ -35,6 +35,7 @@ from tokenway.sources.options import DELIMITED, TABLES
 from tokenway.sources.readers.objects import CallersError, Inputs
 from tokenway.sources.readers.streams import COMPRESSIONS
 from tokenway.sources.records import Bad, Record
+from tokenway.text.chat.conversation.reasoning import Reasoning
 from tokenway.text.tokenizer.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -144,9 +145,7 @@ def generate_file(
         queue = _Queue(draft.path, job, grammar)
         queue.fill(found, records.grammar_fields, reader, skips=skips)
 
-        layout = _Layout.beside(
-            queue.names, reader, job.n, has_ids=ids, has_logprobs=options.get("logprobs") is not None
-        )
+        layout = _Layout.beside(queue, reader, job.n, has_ids=ids, has_logprobs=options.get("logprobs") is not None)
         settings = {"the input or its prompts": queue.checksum, "the grammar": str(grammar), "ids": str(ids)}
         settings |= job.settings()
         goes_on = output.can_go_on(settings, seed)
@@ -211,6 +210,7 @@ class _Queue:
         count, skipped: the prompts, and the records that gave none.
         rejects: a file that lists the latter.
         names: every field that a record has.
+        has_reasoning: the model may think before some structured answer.
         checksum: of all that the results take from the input.
     """
 
@@ -220,6 +220,7 @@ class _Queue:
         job.check_grammar(self._params, grammar)
         self.count = self.skipped = 0
         self.names: set[str] = set()
+        self.has_reasoning = False
         self.checksum = ""
 
     def fill(
@@ -239,7 +240,9 @@ class _Queue:
                     rejects.write(f"{_rejection(found, error)}\n")
                     continue
                 entry = json.dumps([number, record, ids.tolist(), grammar, room])
-                queue.write(f"[{entry}, {json.dumps(found.place)}]\n")
+                reasoning = reader.reasoning(record, ids) if grammar or self._grammar else None
+                self.has_reasoning |= reasoning is not None
+                queue.write(f"[{entry}, {json.dumps(found.place)}, {json.dumps(reasoning)}]\n")
                 checksum.update(entry.encode())
                 self.names.update(record)
                 self.count += 1
@@ -254,8 +257,9 @@ class _Queue:
     def read(self, first: int) -> Iterator[tuple[Prompt, Record]]:
         with self._path.open(encoding="utf-8") as queue:
             for line in itertools.islice(queue, first, None):
-                (number, record, ids, grammar, room), place = json.loads(line)
-                yield Prompt(number, np.array(ids), self._params, grammar or self._grammar, room, place), record
+                (number, record, ids, grammar, room), place, markers = json.loads(line)
+                grammar, reasoning = grammar or self._grammar, Reasoning(*markers) if markers else None
+                yield Prompt(number, np.array(ids), self._params, grammar, room, place, reasoning), record
 
 
 def _rejection(found: Found, error: DataError) -> str:
@@ -273,9 +277,9 @@ class _Layout(NamedTuple):
     reader: PromptReader
 
     @classmethod
-    def beside(cls, taken: set[str], reader: PromptReader, n: int, *, has_ids: bool, has_logprobs: bool) -> _Layout:
+    def beside(cls, queue: _Queue, reader: PromptReader, n: int, *, has_ids: bool, has_logprobs: bool) -> _Layout:
         names = ["generated_text", "finish_reason", "prompt_tokens", "generated_tokens"]
-        if reader.has_tools:
+        if reader.has_tools or queue.has_reasoning:
             names += ["message"]
         if n > 1:
             names += ["sample"]
@@ -284,13 +288,14 @@ class _Layout(NamedTuple):
         if has_logprobs:
             names += ["logprobs", "top_logprobs"]
         suffixes = itertools.chain([""], (f"_{number}" for number in itertools.count(2)))
-        return cls(names, next(end for end in suffixes if taken.isdisjoint(name + end for name in names)), reader)
+        suffix = next(end for end in suffixes if queue.names.isdisjoint(name + end for name in names))
+        return cls(names, suffix, reader)
 
     def line(self, record: Record, result: Generation, sample: int) -> str:
         counts = {"prompt_tokens": len(result.prompt_ids), "generated_tokens": len(result.token_ids)}
         values = vars(result) | counts | {"generated_text": result.text, "sample": sample}
         if self.reader.has_tools:
-            values["message"] = self.reader.parse(record, result.token_ids)
+            values["message"] = self.reader.parse(record, result.token_ids) or result.message
         return as_json(record | {name + self.suffix: values[name] for name in self.names})
 
 

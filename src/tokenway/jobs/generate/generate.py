@@ -25,6 +25,7 @@ from tokenway.sampling.noise import row_seeds
 from tokenway.sampling.params import Controls, RowParams
 from tokenway.sources.options import FORMATS
 from tokenway.store.native.manifest import MANIFEST
+from tokenway.text.chat.conversation.reasoning import reasoning_after
 from tokenway.text.chat.traits import say
 from tokenway.text.tokenizer.tokenizer import Tokenizer
 
@@ -72,7 +73,8 @@ def generate(
         logprobs: give each token's log-probability, and those of this many best tokens.
         logprobs_mode: `raw` for the model's own distribution, `processed` for the one that was drawn from.
         json_schema, regex, choices: what the text must match: a JSON schema or a Pydantic model, a regular expression,
-            or one of some strings. Each is one for all prompts, or a list with one, or None, for each.
+            or one of some strings. Each is one for all prompts, or a list with one, or None, for each. A reasoning
+            model thinks first: `text` is then the answer alone, and `message` has the reasoning.
         on_text: called with a result's index and each new piece of its text.
         device: where to load a model that is given by name; by default the accelerator, if there is one.
         options: the size of a batch, beam search and speculative decoding, as in `EngineOptions`.
@@ -105,10 +107,13 @@ def generate(
     for number, (ids, own, grammar) in enumerate(zip(rows, job.params_for(len(rows)), grammars, strict=True)):
         if reader := readers[number]:  # It may have another template than the tokenizer here.
             (own,) = with_stop_ids([own], reader.stop_ids)
+        template = (reader.tokenizer, reader.template_options) if reader else (tokenizer, template_options or {})
+        reasoning = reasoning_after(ids, *template) if grammar else None
         try:
-            checked.append(Prompt(number, ids, own, grammar, job.room(ids, own, grammar), f"prompt {number}"))
+            room = job.room(ids, own, grammar)
         except DataError as error:
             raise error.at(f"prompt {number}") from None
+        checked.append(Prompt(number, ids, own, grammar, room, f"prompt {number}", reasoning))
     count = len(rows) * job.n
     seeds = np.broadcast_to(row_seeds(seed, count), count).tolist()
     results = dict(job.run(checked, seeds.__getitem__, on_text))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
@@ -13,6 +14,8 @@ import numpy as np
 from tokenway.core.errors import DataError, brief, import_extra
 from tokenway.core.ragged import Array
 from tokenway.sampling.rows import check_id
+from tokenway.text.chat.conversation.reasoning import Reasoning
+from tokenway.text.tokenizer.engines.exact import any_of
 from tokenway.text.tokenizer.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -143,6 +146,28 @@ def _fault_in(grammar: str) -> str:
     _, messages = _llguidance().LLMatcher.validate_grammar_with_warnings(grammar)
     lines = "\n".join(messages).splitlines()
     return next((line.removeprefix("error: ") for line in lines if line.startswith("error: ")), " ".join(lines[:1]))
+
+
+@functools.lru_cache(maxsize=16)
+def grammar_before_answer(reasoning: Reasoning, tokenizer: Tokenizer) -> str:
+    """The grammar of a thought and its markers. It has no stop token, so the model can't end its turn while thinking.
+
+    It is kept apart from the answer's grammar, so that the two never compete for a token.
+    """
+    special_ids = tokenizer.exact.special_ids
+
+    def symbols(text: str) -> list[str]:
+        parts = filter(None, re.split(f"({any_of(list(special_ids)).pattern})", text))
+        return [f"<[{special_ids[part]}]>" if part in special_ids else json.dumps(part) for part in parts]
+
+    marker = reasoning.closer.rstrip()
+    first, *rest = symbols(marker) + symbols(reasoning.closer.removeprefix(marker))
+    # Text would run past a closer that is text too, unless it is lazy. A lazy rule can't hold a special token.
+    free = f"free[lazy]: /(?s:.*)/ {first}" if first.startswith('"') else f"free: /(?s:.*)/ {first}"
+    thought = " ".join([*symbols(reasoning.opener), "free", *rest])
+    if reasoning.opener and reasoning.lead:
+        thought = f"({thought})?"
+    return f"start: {thought} {' '.join(symbols(reasoning.lead))}\n{free}"
 
 
 class Masks:

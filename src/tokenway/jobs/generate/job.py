@@ -17,11 +17,12 @@ from tokenway.integrations.transformers.engine.engine import Engine, EngineOptio
 from tokenway.integrations.transformers.engine.request import Request
 from tokenway.integrations.transformers.generation_config import with_stop_ids
 from tokenway.integrations.transformers.models import Device, model_on
-from tokenway.jobs.generate.grammars import Masks
+from tokenway.jobs.generate.grammars import Masks, grammar_before_answer
 from tokenway.sampling.logprobs import LogprobsMode
 from tokenway.sampling.params import Controls, RowParams, SamplingParams, per_row
 from tokenway.text.chat.chat import ChatSplitter
 from tokenway.text.chat.conversation.conversation import Answer
+from tokenway.text.chat.conversation.reasoning import Reasoning
 from tokenway.text.detokenizer import Detokenizer, checked_stops
 from tokenway.text.tokenizer.tokenizer import Tokenizer
 
@@ -41,14 +42,15 @@ class Generation:
 
     Attributes:
         prompt_index: which prompt this continues.
-        text: what was generated, without the stop token or stop string.
+        text: what was generated, without the stop token or stop string. Under a grammar, also without the reasoning.
         token_ids: what was drawn, with the stop token if there was one.
         finish_reason: `stop` after a stop token, a stop string or a complete structured output; `length` if it was cut
             short, at `max_new_tokens` or the model's last position; `error` if its grammar could not be followed.
         prompt_ids: what the model was given.
         logprobs: the log-probability of each of `token_ids`, if they were asked for.
         top_logprobs: then also, for each of them, the best tokens' ids and log-probabilities, best first.
-        message: for a `Conversation` or a chat with tools, `token_ids` parsed into content, reasoning and calls.
+        message: `token_ids` parsed into content, reasoning and calls: for a `Conversation`, a chat with tools, or a
+            structured output that reasoning may come before.
     """
 
     prompt_index: int
@@ -62,7 +64,13 @@ class Generation:
 
 
 class Prompt(NamedTuple):
-    """A checked prompt. `room` is the most tokens that it may get, and `place` what an error calls it."""
+    """A checked prompt.
+
+    Attributes:
+        room: the most tokens that it may get.
+        place: what an error calls it.
+        reasoning: what may come before the text that `grammar` is for.
+    """
 
     number: int
     ids: Array
@@ -70,6 +78,7 @@ class Prompt(NamedTuple):
     grammar: str | None
     room: int
     place: str
+    reasoning: Reasoning | None
 
 
 class JobOptions(EngineOptions, total=False):
@@ -192,19 +201,24 @@ class Job:
             skip_special_tokens=self._skips_special_tokens,
         )
 
-    def matcher_for(self, prompt: Prompt) -> LLMatcher | None:
-        return None if prompt.grammar is None else self._masks.matcher(prompt.grammar, prompt.params.stop_token_ids)
+    def matcher_for(self, grammar: str, params: SamplingParams) -> LLMatcher:
+        return self._masks.matcher(grammar, params.stop_token_ids)
 
     @functools.cached_property
     def _masks(self) -> Masks:
         return Masks(self.tokenizer, self.engine.vocab_size)
 
     def _bitmask(self, rows: Sequence[Request]) -> Array | None:
-        return self._masks.bitmask([row.matcher for row in cast(Sequence[_Row], rows)])
+        running = cast(Sequence[_Row], rows)
+        words = self._masks.bitmask([row.next_matcher for row in running])
+        for index, row in enumerate(running):
+            if words is not None and not row.token_ids and (token := row.opening_token) is not None:
+                words.view("uint32")[index, token // 32] |= 1 << token % 32
+        return words
 
 
 class _Row(Request):
-    """Follows its tokens with a detokenizer and a matcher, which are made only once it runs."""
+    """Follows its tokens with a detokenizer and matchers, which are made only once it runs."""
 
     def __init__(
         self, job: Job, prompt: Prompt, index: int, seed_of: Callable[[int], int], on_text: OnText | None
@@ -213,16 +227,42 @@ class _Row(Request):
         self.index, self._job, self._prompt, self._on_text = index, job, prompt, on_text
         self.may_fail = job.rows_may_fail
         self._pieces: list[str] = []
+        self._is_thinking = prompt.reasoning is not None and not prompt.reasoning.is_optional
+        self._thought_ids: list[int] = []
 
     @functools.cached_property
     def matcher(self) -> LLMatcher | None:
-        return self._job.matcher_for(self._prompt)
+        grammar = self._prompt.grammar
+        return None if grammar is None else self._job.matcher_for(grammar, self.params)
+
+    @functools.cached_property
+    def _thinker(self) -> LLMatcher:
+        """The matcher of what comes before the answer."""
+        grammar = grammar_before_answer(cast(Reasoning, self._prompt.reasoning), self._job.tokenizer)
+        return self._job.matcher_for(grammar, self.params)
+
+    @functools.cached_property
+    def opening_token(self) -> int | None:
+        """Where the first token may start the answer, the one that opens a thought instead."""
+        reasoning = self._prompt.reasoning
+        if reasoning is None or not reasoning.is_optional:
+            return None
+        return int(self._job.tokenizer.encode(reasoning.opener, False, rendered=True)[0])
+
+    @property
+    def next_matcher(self) -> LLMatcher | None:
+        return self._thinker if self._is_thinking else self.matcher
 
     @functools.cached_property
     def _stream(self) -> Detokenizer:
         return self._job.stream_for(self._prompt)
 
     def on_token(self, token: int) -> bool:
+        if self._is_thinking or (len(self.token_ids) == 1 and token == self.opening_token):
+            self._thought_ids.append(token)
+            self._thinker.consume_token(token)
+            self._is_thinking = not self._thinker.is_accepting()
+            return self._thinker.is_error()
         self._give(self._stream.add(token))
         if self.matcher is None:
             return self._stream.stopped_by is not None
@@ -234,9 +274,15 @@ class _Row(Request):
     def result(self) -> Generation:
         self._give(self._stream.finish())
         reason = "stop" if self._stream.stopped_by else self.finish_reason
-        if self.matcher is not None and (reason == "stop" or self.matcher.is_stopped()):
-            reason = "stop" if self.matcher.is_accepting() else "error"
-        return Generation(self._prompt.number, "".join(self._pieces), self.token_ids, reason, self.prompt_ids.tolist())
+        if (matcher := self.next_matcher) is not None and (reason == "stop" or matcher.is_stopped()):
+            reason = "stop" if matcher.is_accepting() else "error"
+        text = "".join(self._pieces)
+        result = Generation(self._prompt.number, text, self.token_ids, reason, self.prompt_ids.tolist())
+        if reasoning := self._prompt.reasoning:
+            result.message = {"role": "assistant", "content": text}
+            if thought := reasoning.thought_in(self._job.tokenizer.decode(self._thought_ids)):
+                result.message["reasoning_content"] = thought
+        return result
 
     def _give(self, piece: str) -> None:
         self._pieces.append(piece)

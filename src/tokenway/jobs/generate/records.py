@@ -42,6 +42,7 @@ from tokenway.store.native.manifest import MANIFEST
 from tokenway.store.store import Store
 from tokenway.text.chat.chat import ChatSplitter
 from tokenway.text.chat.conversation.conversation import Answer
+from tokenway.text.chat.conversation.reasoning import Reasoning, reasoning_after
 from tokenway.text.chat.messages import Messages, Tools, clean_tools
 from tokenway.text.tokenizer.tokenizer import Tokenizer
 from tokenway.views.view import View
@@ -222,12 +223,23 @@ class PromptReader:
 
     def parse(self, record: Record, token_ids: list[int]) -> Answer | None:
         """What was generated for a record that `read` gave, as a message, if it is a chat with tools."""
-        usable = self._usable(record)
-        if not token_ids or self._has_ids(usable) or not isinstance(chat := self._exchange(usable), Chat):
+        if not token_ids or (chat := self._chat_in(record)) is None:
             return None
-        options = {**self._template_options, **(chat.template_options or {})}
-        reader = reader_for(self._messages(chat), self._tokenizer, chat.tools or self._tools, options)
+        reader = reader_for(self._messages(chat), self._tokenizer, chat.tools or self._tools, self._options_of(chat))
         return None if reader is None else reader.parse(token_ids)
+
+    def reasoning(self, record: Record, ids: Array) -> Reasoning | None:
+        """What the model may write before its answer, for a record and ids that `read` gave."""
+        return reasoning_after(ids, self._tokenizer, self._options_of(self._chat_in(record)))
+
+    def _chat_in(self, record: Record) -> Chat | None:
+        usable = self._usable(record)
+        exchange = None if self._has_ids(usable) else self._exchange(usable)
+        return exchange if isinstance(exchange, Chat) else None
+
+    def _options_of(self, chat: Chat | None) -> dict[str, object]:
+        own = chat.template_options if chat else None
+        return {**self._template_options, **(own or {})}
 
     def _usable(self, record: Record) -> Record:
         return {name: value for name, value in record.items() if plain_name(name) not in self._ignored}

@@ -133,7 +133,7 @@ class Conversation:
         if self._splitter not in _LEARNT:
             _LEARNT[self._splitter] = _Learnt(tok, self._splitter)
         self._learnt = _LEARNT[self._splitter]
-        self._tools, self._template_options = clean_tools(tools, str), options
+        self._tools, self.template_options = clean_tools(tools, str), options
         cleaned, variables = self._splitter.clean(messages, tools)
         self._tools = self._tools or plain_copy(variables.get("tools"), tok.exact.restore)
         self._signatures = signatures_of(self._tools or ())
@@ -231,7 +231,7 @@ class Conversation:
     def __getstate__(self) -> dict[str, object]:
         """Protected text is restored, because another process hides special tokens under another secret."""
         tok = self.tokenizer
-        start = (tuple(tok.files.items()), tok.name, tok.commit), self.messages, self._tools, self._template_options
+        start = (tuple(tok.files.items()), tok.name, tok.commit), self.messages, self._tools, self.template_options
         kept = {name: vars(self)[name] for name in ("_prompt", "_rows", "_turns", "_fresh", "_call_count")}
         return {"start": start, "secret": tok.exact.secret, "sampled": self._sampled, **kept}
 
