@@ -122,6 +122,11 @@ def shows_provenance(names: Collection[str]) -> bool:
     return any(_has_word(name, _PROVENANCE) and not _has_word(name, _MEDIA) for name in names)
 
 
+def shows_pretraining(names: Collection[str]) -> bool:
+    """Whether a record names the crawl or the seed that it came from, and counts its tokens."""
+    return all(any(_has_word(name, known) for name in names) for known in ("crawl|dump|seed", "token"))
+
+
 def names_split(name: str) -> bool:
     return _words(name)[-1] in ("split", "partition")
 

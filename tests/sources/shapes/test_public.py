@@ -39,7 +39,7 @@ READ = {
         "wikipedia": (TEXT, {"id": "1", "url": URL, "title": "Cod"}),
         "cc-news": (TEXT, {"title": LONG, "domain": "a.org", "description": LONG, "url": URL, "image_url": URL}),
         "pg19": (TEXT, {"short_book_title": "Cod", "publication_date": 1901, "url": URL}),
-        "generated": (TEXT, {"prompt": LONG, "text_token_length": 3, "seed_data": "web"}),
+        "cosmopedia": (TEXT, {"prompt": LONG, "text_token_length": 3, "seed_data": "web", "audience": "general"}),
         "stack": ({"content": "pass"}, {"ext": "py", "max_stars_repo_licenses": ["MIT"], "avg_line_length": 4.0}),
         "starcoderdata": ({"content": "pass"}, {"max_stars_repo_path": "a.py", "max_stars_count": 0, "id": "1"}),
         "github-code": ({"code": "x = 1"}, REPO | {"language": "Python"}),
@@ -175,7 +175,8 @@ ASKED = {
     "labelled-code": ("label=flawed.*--task text", {"content": "gets(s);", "flawed": 1} | REPO),
     "licensed-labels": ("label=tone", TEXT | {"license": "mit", "tone": "angry"}),
     "labels-and-meta": ("label=hateful", TEXT | {"meta": {"from": "web"}, "hateful": False}),
-    "cosmopedia": ("audience.*--task text", TEXT | {"prompt": LONG, "seed_data": "web", "audience": "general"}),
+    "seeded-labels": ("label=tone", TEXT | {"seed": 7, "tone": "angry"}),
+    "counted-labels": ("label=tone", TEXT | {"source": "web", "num_tokens": 3, "tone": "angry"}),
     "sciq": ("answer=", {"question": Q, "distractor1": "Cow", "correct_answer": A, "support": LONG}),
     "llava": ("media", {"id": "1", "image": "a.jpg", "conversations": TURNS}),
 }

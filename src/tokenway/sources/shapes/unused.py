@@ -22,6 +22,7 @@ from tokenway.sources.hints import (
     names_origin,
     names_split,
     names_verdict,
+    shows_pretraining,
     shows_provenance,
 )
 from tokenway.sources.options import ReadOptions
@@ -103,7 +104,7 @@ class _Setting:
         """What it is if its value fits: one more column of 0 and 1, or the label of what seems to be plain text."""
         if any(role.startswith(FLAG) for role in self._keys):
             return None if is_row_id(name) else "a class"
-        if not self._is_plain_text or self._options.task:
+        if not self._is_plain_text or self._options.task or shows_pretraining(self._record):
             return None
         is_unknown = self._is_corpus and may_be_learnt(name) and not (role_of(name) or names_label(name))
         return "a label" if is_unknown or is_lone_author(name, self._record) else None
