@@ -6,9 +6,11 @@ import subprocess
 import sys
 
 import pytest
+from click.testing import CliRunner
 
 import tokenway as tw
 from tests.conftest import GPT2, ROOT, SMOLLM
+from tokenway.cli.main import app
 
 
 def run(*arguments, code=0, cwd=ROOT):
@@ -82,3 +84,11 @@ def test_generate():
     )
     first, second = map(json.loads, lines.splitlines())
     assert first["text"] != second["text"] and max(len(first["token_ids"]), len(second["token_ids"])) == 9
+
+
+def test_ctrl_c_has_a_status_of_its_own(monkeypatch):
+    def interrupt(*_, **__):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(tw.Store, "open", interrupt)
+    assert CliRunner().invoke(app, ["show", "store"]).exit_code == 130

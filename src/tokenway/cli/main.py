@@ -25,12 +25,18 @@ from tokenway.core.errors import DataError
 from tokenway.jobs.terminal import visible
 
 
-class _InOrderOfUse(click.Group):
+class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(self.commands)
+        return list(self.commands)  # In order of use, not by name.
+
+    def invoke(self, ctx: click.Context) -> object:
+        try:
+            return super().invoke(ctx)
+        except KeyboardInterrupt:
+            ctx.exit(130)  # The shell's status for Ctrl-C. Click would give 1, as for bad input.
 
 
-@click.group(cls=_InOrderOfUse)
+@click.group(cls=_Commands)
 @click.version_option(tokenway.__version__, message="%(version)s", help="Print the version.")
 def app() -> None:
     """Everything on either side of a language model's forward pass."""
