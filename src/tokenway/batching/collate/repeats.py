@@ -52,14 +52,20 @@ def as_grid(fields: dict[str, Spans], schema: Schema, rows: Array, count: int | 
     if is_real.all():
         return runs, is_real
     right = numbers_of(fields[schema.rules.target])[:, None] if schema.rules.target else -1
-    wrong = np.where(right < 0, columns, right + 1 + columns % np.maximum(held - 1, 1)[:, None])
+    choices = np.where(is_real, columns, _wrong_choices(columns, held[:, None], right))
     # Run 0 is an empty one, for labels and for a row with no choice at all.
-    places = 1 + (np.cumsum(held) - held)[:, None] + np.where(is_real, columns, wrong % np.maximum(held, 1)[:, None])
+    places = 1 + (np.cumsum(held) - held)[:, None] + choices
     grid = {}
     for name, spans in runs.items():
         is_filled = is_real if schema.fields[name].pad == IGNORE else held[:, None] > 0
         grid[name] = Spans.concatenate([Spans.empty(1, spans.dtype), spans])[(places * is_filled).ravel()]
     return grid, is_real
+
+
+def _wrong_choices(columns: Array, held: Array, right: Array | int) -> Array:
+    """`[rows, columns]`: each row's wrong choices in turn, or all its choices if the `right` one is not known."""
+    past_right = right + 1 + columns % np.maximum(held - 1, 1)
+    return np.where(right < 0, columns, past_right) % np.maximum(held, 1)
 
 
 def fold_choices(batch: Batch, is_real: Array) -> None:

@@ -62,7 +62,9 @@ def decontaminate(
     ngrams = NGrams(sequences, is_own, n)
     held_rows, set_sizes = row_of_sequence[ngrams.owners], np.array([len(view) for view in sets])
     if not len(held_rows):
-        raise DataError(f"no held-out row has {n} tokens, so no row that quotes one would be found", "Give a smaller n.")
+        raise DataError(
+            f"no held-out row has {n} tokens, so no row that quotes one would be found", "Give a smaller n."
+        )
     short = np.delete(np.arange(set_sizes.sum()), held_rows)
 
     tokens, as_stored = source.sizes().sum(axis=0), source.in_stored_order(np.arange(len(source)))
