@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 import typing
 from typing import overload
 
@@ -10,7 +11,6 @@ import numpy as np
 
 from tokenway.core.errors import strict_options
 from tokenway.sampling.arrays import (
-    FLOAT32,
     MAX_VOCABULARY,
     Integers,
     SameKind,
@@ -19,9 +19,6 @@ from tokenway.sampling.arrays import (
     TokenRows,
     checked_bitmask,
     checked_logits,
-    encoding,
-    is_tensor,
-    namespace,
 )
 from tokenway.sampling.backends.choice import BackendName, backend_for, check_shard
 from tokenway.sampling.backends.sharded.shard import VocabShard
@@ -29,6 +26,8 @@ from tokenway.sampling.gradients import processed_with_gradient, wants_gradient
 from tokenway.sampling.logprobs import LogprobsMode, Sampled, with_logprobs
 from tokenway.sampling.params import RowParams, SamplingParams
 from tokenway.sampling.rows import Rows, check_id
+
+_FLOAT32 = np.dtype(np.float32)
 
 
 @overload
@@ -144,16 +143,19 @@ def _best_of_one_row(logits: Tensorlike) -> Tensorlike | None:
     """None unless they are one valid row of float32 on the CPU. Setting up a kernel takes longer than reading that."""
     if type(logits) is np.ndarray:
         array = logits
-    elif is_tensor(logits) and logits.is_cpu and not logits.requires_grad and encoding(logits) == FLOAT32:
-        array = logits.numpy()
     else:
-        return None
-    if array.ndim != 2 or len(array) != 1 or array.dtype != np.float32 or not 0 < array.size <= MAX_VOCABULARY:
+        torch = sys.modules.get("torch")  # Each call of a helper would add a twentieth to the time.
+        if torch is None or type(logits) is not torch.Tensor:
+            return None
+        if logits.dtype is not torch.float32 or not logits.is_cpu or logits.requires_grad:
+            return None
+        array = logits.numpy()
+    if array.ndim != 2 or len(array) != 1 or array.dtype is not _FLOAT32 or not 0 < array.size <= MAX_VOCABULARY:
         return None
     best = array.argmax(1)  # A NaN counts as the largest.
     if not math.isfinite(array.item(best.item())):
         return None
-    return best if array is logits else namespace(logits).from_numpy(best)
+    return best if array is logits else torch.from_numpy(best)
 
 
 def _checked_against(size: int, rows: Rows, bitmask: Tensorlike | None) -> Tensorlike | None:

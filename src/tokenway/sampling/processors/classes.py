@@ -11,6 +11,7 @@ import dataclasses
 import functools
 import inspect
 import math
+import sys
 import typing
 from collections.abc import Callable, Iterable, Mapping
 from typing import ClassVar, ParamSpec, TypeVar, Unpack, dataclass_transform
@@ -18,7 +19,16 @@ from typing import ClassVar, ParamSpec, TypeVar, Unpack, dataclass_transform
 import numpy as np
 
 from tokenway.core.errors import DataError, check_options, strict_options
-from tokenway.sampling.arrays import Integers, SameKind, Seed, Tensorlike, TokenRows, float32_logits, namespace
+from tokenway.sampling.arrays import (
+    Integers,
+    SameKind,
+    Seed,
+    Tensorlike,
+    TokenRows,
+    float32_logits,
+    is_tensor,
+    namespace,
+)
 from tokenway.sampling.backends.choice import BackendName
 from tokenway.sampling.packed import LOWEST_TEMPERATURE
 from tokenway.sampling.processors.fused import FusedCall, penalized
@@ -187,7 +197,16 @@ class Temperature(Processor):
     def at_once(self, input_ids: TokenRows | None, scores: SameKind) -> SameKind | None:
         if type(self.temperature) is not float or self.temperature < LOWEST_TEMPERATURE:
             return None
-        return typing.cast(SameKind, float32_logits(scores) / self.temperature)
+        logits = float32_logits(scores)
+        if is_tensor(logits) and logits.is_cpu and not logits.requires_grad:
+            return typing.cast(SameKind, logits.div(_as_tensor(self.temperature)))
+        return typing.cast(SameKind, logits / self.temperature)
+
+
+@functools.lru_cache(64)
+def _as_tensor(number: float) -> Tensorlike:
+    """torch would make this in every call, which adds a tenth to the time for one row."""
+    return sys.modules["torch"].from_numpy(np.array(number, np.float32))
 
 
 @_with_options
