@@ -14,6 +14,8 @@ from tokenway.core.errors import DataError, brief, import_extra
 Array = NDArray[Any]
 T = TypeVar("T")
 
+_LONG_ROW = 700  # From here on, copying each row whole is quicker than placing each value.
+
 
 class Ragged:
     """Row `i` is `values[offsets[i]:offsets[i + 1]]`. `offsets` is int64, from 0 to `len(values)`."""
@@ -126,9 +128,13 @@ class Ragged:
         """Every row with `prefix` before it and `suffix` after it."""
         if not prefix and not suffix:
             return self
-        places = np.column_stack([self.offsets[:-1]] * len(prefix) + [self.offsets[1:]] * len(suffix))
-        added = [*prefix, *suffix]
-        values = np.insert(self.values, places.ravel(), np.tile(added, len(self)))
+        added = np.array([*prefix, *suffix], self.values.dtype)
+        if len(self.values) > _LONG_ROW * len(self):
+            before, after = np.split(added, [len(prefix)])
+            values = np.concatenate([part for row in self for part in (before, row, after)])
+        else:
+            places = np.column_stack([self.offsets[:-1]] * len(prefix) + [self.offsets[1:]] * len(suffix))
+            values = np.insert(self.values, places.ravel(), np.tile(added, len(self)))
         return Ragged(values, self.offsets + np.arange(len(self.offsets)) * len(added))
 
 
