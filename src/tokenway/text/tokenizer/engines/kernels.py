@@ -12,6 +12,7 @@ from tokenway.text.tokenizer.engines.expansions import BREAK, DOUBT, END, JOINS,
 
 NO_TOKEN, SPECIAL = -1, -2  # What a node of the trie may hold, besides an id.
 _NO_NODE, _ROOT = -1, 0
+TRIE_SLOT, _TOKEN = 2, 1
 _SCATTER = 0x1E3779B97F4A7C15
 _LONGEST_REMEMBERED = 128
 _LONGEST_SHORT = 9  # So many ASCII characters fit in an int64, after a first 1 that shows their number.
@@ -23,8 +24,9 @@ class Model(NamedTuple):
     """A vocabulary as the kernels read it.
 
     Attributes:
-        keys, tokens: the trie. A node is its slot, and its key is made of its parent and its character; 0 is free.
-        scores: Unigram's, by id. WordPiece has none.
+        trie: slots of a key and a token, side by side so that one read of memory brings both. A node is the place of
+            its key, which is made of its parent and its character; 0 is free.
+        scores: Unigram's: -inf for `NO_TOKEN`, and then by id. WordPiece has none.
         prefix: the characters that start each Unigram word, or each later piece of a WordPiece word.
         tail: the ids of a space that ends a text.
         unknown: the id for what the vocabulary can't spell, or `SPECIAL`.
@@ -35,8 +37,7 @@ class Model(NamedTuple):
             are int64 and int32 views of one table; see `SHORT_SLOT`.
     """
 
-    keys: Array
-    tokens: Array
+    trie: Array
     scores: Array
     prefix: Array
     tail: Array
@@ -50,15 +51,16 @@ class Model(NamedTuple):
 
 
 @kernel
-def build_trie(points: Array, offsets: Array, ids: Array, keys: Array, tokens: Array) -> None:
-    keys[_ROOT] = -1
+def build_trie(points: Array, offsets: Array, ids: Array, trie: Array) -> None:
+    trie[_ROOT] = -1
     for piece in range(len(ids)):
         node = _ROOT
         for point in points[offsets[piece] : offsets[piece + 1]]:
             key = _key(node, point)
-            node = _slot(keys, key)
-            keys[node] = key
-        tokens[node] = ids[piece]
+            node = _slot(trie, key)
+            if not trie[node]:
+                trie[node], trie[node + _TOKEN] = key, NO_TOKEN
+        trie[node + _TOKEN] = ids[piece]
 
 
 @kernel
@@ -198,7 +200,7 @@ def _longest_pieces(model: Model, word: Array, size: int, out: Array, count: int
         if start < size and end == count:  # The pieces after the first have the prefix.
             for point in model.prefix:
                 if origin != _NO_NODE:
-                    origin = _child(model.keys, origin, point)
+                    origin = _child(model.trie, origin, point)
         out[end] = found
         end += 1
     return end
@@ -211,11 +213,11 @@ def _longest_piece(model: Model, node: int, word: Array, start: int, size: int) 
     if node == _NO_NODE:
         return found, end
     for i in range(start, size):
-        node = _child(model.keys, node, word[i])
+        node = _child(model.trie, node, word[i])
         if node == _NO_NODE:
             break
-        if model.tokens[node] != NO_TOKEN:
-            found, end = model.tokens[node], i + 1
+        if model.trie[node + _TOKEN] != NO_TOKEN:
+            found, end = model.trie[node + _TOKEN], i + 1
     return found, end
 
 
@@ -229,18 +231,19 @@ def _likeliest_pieces(model: Model, scratch: tuple[Array, ...], size: int, out: 
     for start in range(size):
         node, has_single, before = _ROOT, False, best[start]
         for end in range(start + 1, size + 1):
-            node = _child(model.keys, node, word[np.uint64(end - 1)])
+            node = _child(model.trie, node, word[np.uint64(end - 1)])
             if node == _NO_NODE:
                 break
-            token = model.tokens[np.uint64(node)]
+            token = model.trie[np.uint64(node + _TOKEN)]
             if token == SPECIAL:
                 return DOUBT
-            # A branch here could not be predicted, so what is no better goes to place 0, which is not read again.
             has_single |= (token != NO_TOKEN) & (end == start + 1)
-            score, at = model.scores[np.uint32(max(token, 0))] + before, np.uint64(end)
-            is_better = (token != NO_TOKEN) & (score > best[at])
-            at *= np.uint64(is_better)
-            best[at], starts[at], pieces[at] = score, start, token
+            # A branch here could not be predicted, so the place is written whether or not this piece is better.
+            score, at = model.scores[np.uint32(token - NO_TOKEN)] + before, np.uint64(end)
+            is_better = score > best[at]
+            best[at] = score if is_better else best[at]
+            starts[at] += (start - starts[at]) * is_better
+            pieces[at] += (token - pieces[at]) * is_better
         score = model.unknown_score + before
         if not has_single and score > best[start + 1]:
             best[start + 1], starts[start + 1], pieces[start + 1] = score, start, model.unknown
@@ -263,9 +266,9 @@ def _trace_back(unknown: int, starts: Array, pieces: Array, end: int, out: Array
 
 
 @subroutine(forceinline=True)
-def _child(keys: Array, node: int, point: int) -> int:
-    slot = _slot(keys, _key(node, point))
-    return slot if keys[np.uint64(slot)] else _NO_NODE
+def _child(trie: Array, node: int, point: int) -> int:
+    slot = _slot(trie, _key(node, point))
+    return slot if trie[np.uint64(slot)] else _NO_NODE
 
 
 @subroutine(forceinline=True)
@@ -274,10 +277,10 @@ def _key(node: int, point: int) -> int:
 
 
 @subroutine(forceinline=True)
-def _slot(keys: Array, key: int) -> int:
+def _slot(trie: Array, key: int) -> int:
     """The one that holds `key`, or else the free one where it would go."""
-    mask = len(keys) - 1
+    mask = len(trie) - TRIE_SLOT
     slot = (key * _SCATTER) >> 36 & mask
-    while keys[np.uint64(slot)] != key and keys[np.uint64(slot)]:
-        slot = (slot + 1) & mask
+    while trie[np.uint64(slot)] != key and trie[np.uint64(slot)]:
+        slot = (slot + TRIE_SLOT) & mask
     return slot

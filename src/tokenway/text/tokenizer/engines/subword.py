@@ -147,7 +147,7 @@ class SubwordEngine:
 
     @functools.cached_property
     def _model(self) -> Model:
-        from tokenway.text.tokenizer.engines.kernels import NO_TOKEN, SHORT_SLOT, SPECIAL, Model, build_trie
+        from tokenway.text.tokenizer.engines.kernels import SHORT_SLOT, SPECIAL, TRIE_SLOT, Model, build_trie
 
         model, exact = self._pipeline["model"], self._exact
         if self._marker:  # The library's parser may round a score otherwise than ours, which would turn ties.
@@ -159,14 +159,13 @@ class SubwordEngine:
         ids[np.isin(ids, [*exact.special_ids.values(), exact.unknown_id or 0])] = SPECIAL
         spellings = _point_rows(pieces)
         slots = 1 << (len(spellings.values) * 9 // 8 + 2).bit_length()
-        keys, tokens = np.zeros(slots, np.int64), np.full(slots, NO_TOKEN, np.int32)
-        build_trie(spellings.values, spellings.offsets, ids, keys, tokens)
+        trie = np.zeros(slots * TRIE_SLOT, np.int64)
+        build_trie(spellings.values, spellings.offsets, ids, trie)
         word, spaced = exact.encode(["0", "0 "], rendered=False)
         short = np.zeros(SHORT_SLOT << 17, np.int32)
         return Model(
-            keys=keys,
-            tokens=tokens,
-            scores=np.array(scores, np.float64),
+            trie=trie,
+            scores=np.array([-np.inf, *scores] if scores else ()),
             prefix=code_points(self._marker or model["continuing_subword_prefix"]),
             tail=spaced[len(word) :].copy(),
             unknown=SPECIAL if model.get("byte_fallback") else exact.unknown_id or 0,
