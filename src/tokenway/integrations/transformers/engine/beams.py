@@ -50,6 +50,7 @@ class _Controls:
         self._requests = [request for request in requests for _ in range(num_beams)]
         uncut = {params: without_cuts(params) for params in {request.params for request in requests}}
         self._params = [uncut[request.params] for request in self._requests]
+        self._changes_scores = any(one.packed.has_edits or one.packed.penalizes for one in uncut.values())
         self._is_seq2seq, self.width = is_seq2seq, 0
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
@@ -59,6 +60,8 @@ class _Controls:
             for row in is_broken.nonzero()[0]:
                 self._requests[row].fail()
             scores = scores.nan_to_num(0, neginf=-torch.inf)
+        if not self._changes_scores:
+            return scores
         own: list[Array] = [request.prompt_ids for request in self._requests]
         prompts = list(ids[:, : self.width]) if self._is_seq2seq else own
         processed = process_logits(scores, self._params, prompts, ids[:, self.width :])
