@@ -1,4 +1,6 @@
+import json
 import pickle
+import random
 import re
 
 import pytest
@@ -7,6 +9,8 @@ import transformers
 import tokenway as tw
 from tests.conftest import GPT2
 from tests.text.stand_ins import ALL, original, tokenizer
+from tokenway.text.tokenizer.definition import added_token
+from tokenway.text.tokenizer.engines.exact import ExactEngine
 
 
 @pytest.mark.parametrize("name", ALL)
@@ -35,6 +39,31 @@ def test_every_kind_of_source(tmp_path, gpt2):
 def test_a_repository_with_only_a_vocabulary():
     tok = tw.Tokenizer.load("distilbert/distilbert-base-uncased-finetuned-sst-2-english")
     assert tok.encode("Hello").tolist() == [101, 7592, 102]
+
+
+def test_added_tokens_get_the_librarys_ids_whatever_the_file_lists():
+    rng, known_unbuilt = random.Random(0), 0
+    for _ in range(500):
+        vocabulary = dict(zip("abc", rng.sample(range(rng.choice([3, 5])), 3), strict=True))
+        numbers = sorted(rng.sample(range(1, 6), rng.randint(1, 3)))
+        added = [added_token(number, rng.choice("abcxyz")) for number in numbers]
+        exact = ExactEngine({"added_tokens": added, "model": {"type": "BPE", "vocab": vocabulary, "merges": []}})
+        ids = [exact.id_of(token["content"]) for token in added]
+        known_unbuilt += "backend" not in vars(exact)
+        assert ids == [exact.backend.token_to_id(token["content"]) for token in added]
+    assert known_unbuilt > 20
+
+
+def test_a_tokenizer_that_the_library_refuses_is_named_and_no_record_is_blamed(tmp_path, gpt2):
+    pipeline = gpt2.definition.pipeline | {"normalizer": {"type": "OfALaterRelease"}}
+    (tmp_path / "tokenizer.json").write_text(json.dumps(pipeline))
+    chats = [{"question": "Hi", "answer": "Hello"}]
+    for call in (
+        lambda: tw.Tokenizer.load(tmp_path),
+        lambda: tw.prepare(chats, tmp_path / "out", tmp_path, chat_template="chatml", on_error="skip"),
+    ):
+        with pytest.raises(tw.DataError, match=f"^tokenizer {re.escape(str(tmp_path))}: tokenizers can't load it"):
+            call()
 
 
 def test_bad_input_is_named(tmp_path, gpt2):

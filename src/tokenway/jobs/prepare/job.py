@@ -31,7 +31,7 @@ from tokenway.sources.shapes.labels import Numbering
 from tokenway.store.identity import TEMPLATE_DIGEST
 from tokenway.store.native.manifest import Manifest, TokenizerEntry
 from tokenway.store.native.staging import Staging
-from tokenway.text.tokenizer.tokenizer import Tokenizer
+from tokenway.text.tokenizer.tokenizer import Tokenizer, build_backend
 
 _MOST_NAMED = 20
 
@@ -74,6 +74,8 @@ class Job:
             if request.where:
                 raise DataError("there is no record that where keeps", "Let it return True for those to keep.", names)
             raise DataError("there is no record", "Give input that holds some.", names)
+        if start.layout is None:  # Ready-made ids need no tokenizing.
+            build_backend(self._tokenizer)
         if base and languages_of(start.keys):
             start = start._replace(keys={**start.keys, **languages_of(base.recognised["fields"])})
         has_classes = KINDS[start.kind].has_classes

@@ -28,7 +28,7 @@ from tokenway.sources.shapes.tasks import TASKS, TaskName
 from tokenway.store.native.manifest import MANIFEST
 from tokenway.store.native.staging import staging
 from tokenway.text.chat.chat import HISTORIES, TRAINED, History, TrainOn
-from tokenway.text.tokenizer.tokenizer import Tokenizer, TokenizerSource
+from tokenway.text.tokenizer.tokenizer import TokenizerSource, read_tokenizer
 
 if TYPE_CHECKING:
     from tokenway.store.store import Store
@@ -181,7 +181,7 @@ def prepare(
     )
     folder = locator("out", out)
     tokenizer, template = locator.if_url("the tokenizer", tokenizer), locator.if_url("chat_template", chat_template)
-    load = functools.partial(Tokenizer.load, tokenizer, template, eos_token=eos_token, subfolder=subfolder)
+    load = functools.partial(read_tokenizer, tokenizer, template, eos_token=eos_token, subfolder=subfolder)
     try:
         with staging(folder, overwrite=True, has_remote_workers=ray is not None) as stage:
             earlier = _open(stage.out) if (stage.out / MANIFEST).exists() and not overwrite else None

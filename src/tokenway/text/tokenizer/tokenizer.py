@@ -107,23 +107,8 @@ class Tokenizer:
             revision: a branch, tag or commit of a model on the hub; by default `main`.
             subfolder: the folder inside the model's that holds the tokenizer.
         """
-        if isinstance(source, Tokenizer) and chat_template is eos_token is revision is subfolder is None:
-            return source
-        name = _name_of(source)
-        try:
-            files, commit, may_lack_stops = _find(source, revision, subfolder)
-            if chat_template is not None:
-                files = with_template(files, chat_template)
-            if eos_token is not None:
-                files = with_eos_token(files, eos_token)
-            tokenizer = cls(files, name, commit)
-            if may_lack_stops and tokenizer.definition.templates:
-                cause = f"the hub can't be reached, and its cache lacks {GENERATION_CONFIG}, which has the stop tokens"
-                raise DataError(cause, "Load it once with the network on, or give a folder that holds its files.")
-            if eos_token is not None and tokenizer.eos_id is None:
-                raise DataError(f"eos_token {eos_token!r} is not in the vocabulary", "Give one token's spelling.")
-        except DataError as error:
-            raise error.at(f"tokenizer {name}".rstrip()) from error.__cause__
+        tokenizer = read_tokenizer(source, chat_template, eos_token=eos_token, revision=revision, subfolder=subfolder)
+        build_backend(tokenizer)
         return tokenizer
 
     def encode(self, text: str, add_special_tokens: bool = True, *, rendered: bool = False) -> NDArray[np.int32]:
@@ -308,6 +293,43 @@ class Tokenizer:
 
     def __repr__(self) -> str:
         return f"Tokenizer({self.name!r}, vocab_size={self.vocab_size})"
+
+
+def read_tokenizer(
+    source: TokenizerSource,
+    chat_template: PathOrUrl | None = None,
+    *,
+    eos_token: str | None = None,
+    revision: str | None = None,
+    subfolder: str | None = None,
+) -> Tokenizer:
+    """`Tokenizer.load` in a quarter of the time, for a job that calls `build_backend` if it has text."""
+    if isinstance(source, Tokenizer) and chat_template is eos_token is revision is subfolder is None:
+        return source
+    name = _name_of(source)
+    try:
+        files, commit, may_lack_stops = _find(source, revision, subfolder)
+        if chat_template is not None:
+            files = with_template(files, chat_template)
+        if eos_token is not None:
+            files = with_eos_token(files, eos_token)
+        tokenizer = Tokenizer(files, name, commit)
+        if may_lack_stops and tokenizer.definition.templates:
+            cause = f"the hub can't be reached, and its cache lacks {GENERATION_CONFIG}, which has the stop tokens"
+            raise DataError(cause, "Load it once with the network on, or give a folder that holds its files.")
+        if eos_token is not None and tokenizer.eos_id is None:
+            raise DataError(f"eos_token {eos_token!r} is not in the vocabulary", "Give one token's spelling.")
+    except DataError as error:
+        raise error.at(f"tokenizer {name}".rstrip()) from error.__cause__
+    return tokenizer
+
+
+def build_backend(tokenizer: Tokenizer) -> None:
+    """Now and not at its first use, so that its fault is not blamed on a record, and forked workers share it."""
+    try:
+        tokenizer.exact.backend  # noqa: B018
+    except DataError as error:
+        raise error.at(f"tokenizer {tokenizer.name}".rstrip()) from None
 
 
 def _name_of(source: TokenizerSource) -> str:

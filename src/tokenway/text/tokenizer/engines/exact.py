@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import itertools
 import os
 import re
 from collections.abc import Collection, Sequence
@@ -43,7 +44,7 @@ class ExactEngine:
 
     def __init__(self, pipeline: dict[str, Any]) -> None:
         self._pipeline = pipeline
-        self.backend = _build(pipeline)
+        self._sure_ids = _sure_ids(pipeline)
         specials = [token["content"] for token in pipeline["added_tokens"] if token["special"]]
         self.special_ids = {spelling: self.id_of(spelling) for spelling in specials}
         model = pipeline["model"]
@@ -51,6 +52,10 @@ class ExactEngine:
         # Random, so that no text can hold it; letters and digits, so that templates and normalizers leave it alone.
         self.secret = f"q{os.urandom(12).hex()}"
         self._mean(())
+
+    @functools.cached_property
+    def backend(self) -> tokenizers.Tokenizer:
+        return _build(self._pipeline)
 
     def meaning(self, spellings: Collection[str]) -> ExactEngine:
         """A twin for which these special tokens are `meant`."""
@@ -73,7 +78,7 @@ class ExactEngine:
 
     def id_of(self, spelling: str) -> int:
         """An added token's id, which need not be the one that the files give it."""
-        number = self.backend.token_to_id(spelling)
+        number = self._sure_ids[spelling] if spelling in self._sure_ids else self.backend.token_to_id(spelling)
         if number is None:
             raise DataError(f"tokenizers gives its token {spelling!r} no id", "Restore the file, or download it again.")
         return number
@@ -177,6 +182,18 @@ class ExactEngine:
 def any_of(spellings: Sequence[str]) -> re.Pattern[str]:
     """Matches the leftmost, longest spelling, as the tokenizer does."""
     return re.compile("|".join(map(re.escape, sorted(spellings, key=len, reverse=True))) or "(?!)")
+
+
+def _sure_ids(pipeline: dict[str, Any]) -> dict[str, int]:
+    """The added tokens' ids, if all are as the library would give them: a piece's own, or else the next free one."""
+    vocabulary = pipeline["model"]["vocab"]
+    if not isinstance(vocabulary, dict):
+        return {}
+    listed = {token["content"]: token["id"] for token in pipeline["added_tokens"]}
+    free = itertools.count(len(vocabulary))
+    given = [vocabulary[spelling] if spelling in vocabulary else next(free) for spelling in listed]
+    is_sure = given == sorted({token["id"] for token in pipeline["added_tokens"]}) and "" not in listed
+    return listed if is_sure else {}
 
 
 def _build(pipeline: dict[str, Any]) -> tokenizers.Tokenizer:
