@@ -17,7 +17,7 @@ from benchmarks.timing import command, once
 
 JOBS = []
 SCRATCH = inputs.BUILD / "scratch"
-_BUDGET, _LONG = 0.2, 0.5  # Seconds. One long call is measure enough.
+_BUDGET, _LONG = 0.4, 2  # Seconds. One long call is measure enough.
 
 
 class Result(NamedTuple):
@@ -38,21 +38,20 @@ class Job(NamedTuple):
         print(self.label, file=sys.stderr)
         SCRATCH.mkdir(parents=True, exist_ok=True)
         own, peer, agree = self.make()
-        own()  # May compile kernels.
-        (own_result, own_time), (peer_result, peer_time) = _timed(own), _timed(peer)
+        own_result, start = own(), time.perf_counter()  # The first calls warm up.
+        peer_result, peer_time = peer(), time.perf_counter() - start
         assert agree(own_result, peer_result), f"{self.label}: the two sides did different work"
+        times = (once(own), peer_time) if peer_time > _LONG else _median_times(own, peer)
         shutil.rmtree(SCRATCH)
-        return Result(self, own_time, peer_time)
+        return Result(self, *times)
 
 
-def _timed(function):
-    """Its result, and its median time."""
-    start = time.perf_counter()
-    result = function()
-    times = [time.perf_counter() - start]
-    while times[0] < _LONG and (len(times) < 3 or time.perf_counter() < start + _BUDGET):
-        times.append(once(function))
-    return result, statistics.median(times)
+def _median_times(own, peer):
+    """The two take turns, so that the state of the machine and of the allocator falls on both alike."""
+    start, turns = time.perf_counter(), []
+    while (spent := time.perf_counter() - start) < _BUDGET or (len(turns) < 3 and spent < _LONG):
+        turns.append((once(own), once(peer)))
+    return [statistics.median(times) for times in zip(*turns, strict=True)]
 
 
 def job(label, peer, *cases):

@@ -47,10 +47,17 @@ def process(name, batch_size):
     )
 
 
-@job("sample: greedy, batch {}", "NumPy's argmax", *BATCH_SIZES)
-def greedy(batch_size):
+@job("sample: greedy from an array, batch {}", "NumPy's argmax", *BATCH_SIZES)
+def greedy_from_array(batch_size):
+    logits = logits_of(batch_size).numpy()
+    return lambda: tw.sample(logits, GREEDY), lambda: logits.argmax(1), np.array_equal
+
+
+@job("sample: greedy from a tensor, batch {}", "NumPy's argmax", *BATCH_SIZES)
+def greedy_from_tensor(batch_size):
+    """Both give a tensor. torch's own `argmax` takes ten times as long."""
     logits = logits_of(batch_size)
-    return lambda: tw.sample(logits, GREEDY), lambda: logits.numpy().argmax(1), np.array_equal
+    return lambda: tw.sample(logits, GREEDY), lambda: torch.from_numpy(logits.numpy().argmax(1)), torch.equal
 
 
 @job("sample: top 5 log-probabilities, batch {}", "torch", *BATCH_SIZES)

@@ -19,6 +19,7 @@ from tokenway.sampling.arrays import (
     TokenRows,
     checked_bitmask,
     checked_logits,
+    is_tensor,
 )
 from tokenway.sampling.backends.choice import BackendName, backend_for, check_shard
 from tokenway.sampling.backends.sharded.shard import VocabShard
@@ -143,19 +144,18 @@ def _best_of_one_row(logits: Tensorlike) -> Tensorlike | None:
     """None unless they are one valid row of float32 on the CPU. Setting up a kernel takes longer than reading that."""
     if type(logits) is np.ndarray:
         array = logits
-    else:
-        torch = sys.modules.get("torch")  # Each call of a helper would add a twentieth to the time.
-        if torch is None or type(logits) is not torch.Tensor:
-            return None
-        if logits.dtype is not torch.float32 or not logits.is_cpu or logits.requires_grad:
+    elif is_tensor(logits) and logits.dtype is sys.modules["torch"].float32:
+        if not logits.is_cpu or logits.requires_grad:
             return None
         array = logits.numpy()
+    else:
+        return None
     if array.ndim != 2 or len(array) != 1 or array.dtype is not _FLOAT32 or not 0 < array.size <= MAX_VOCABULARY:
         return None
     best = array.argmax(1)  # A NaN counts as the largest.
     if not math.isfinite(array.item(best.item())):
         return None
-    return best if array is logits else torch.from_numpy(best)
+    return best if array is logits else sys.modules["torch"].from_numpy(best)
 
 
 def _checked_against(size: int, rows: Rows, bitmask: Tensorlike | None) -> Tensorlike | None:

@@ -198,9 +198,8 @@ class Temperature(Processor):
         if type(self.temperature) is not float or self.temperature < LOWEST_TEMPERATURE:
             return None
         logits = float32_logits(scores)
-        if is_tensor(logits) and logits.is_cpu and not logits.requires_grad:
-            return typing.cast(SameKind, logits.div(_as_tensor(self.temperature)))
-        return typing.cast(SameKind, logits / self.temperature)
+        is_plain_tensor = is_tensor(logits) and logits.is_cpu and not logits.requires_grad
+        return typing.cast(SameKind, logits / (_as_tensor(self.temperature) if is_plain_tensor else self.temperature))
 
 
 @functools.lru_cache(64)
