@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import itertools
 import json
+import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -82,8 +83,10 @@ def _read_tables(request: Request, files: Sequence[Path]) -> list[pa.Table]:
     """All footers come first, so that too much data is refused before any is read."""
     readers, size = [], 0
     for file in files:
-        with _reading(file):
-            readers.append(pq.ParquetFile(pa.py_buffer(request.map(file)), page_checksum_verification=True))
+        request.map(file)  # Refuses what is no ordinary file, or a link that leads out of the folder.
+        # Arrow maps it itself: if one of its threads lets go of Python's buffer at exit, the process aborts.
+        with _reading(file), pa.memory_map(os.fsencode(file)) as mapped:
+            readers.append(pq.ParquetFile(mapped.read_buffer(), page_checksum_verification=True))
             _check_names(readers[-1].schema_arrow.names, file)
             size += _size_in_memory(readers[-1].metadata)
         if size > MAX_BYTES:
