@@ -31,6 +31,7 @@ import sys, gigatoken
 ids = gigatoken.Tokenizer(sys.argv[1]).encode_files(gigatoken.JsonlFileSource([sys.argv[2]], field="text"))
 ids.layout.content.data.astype("uint16").tofile(sys.argv[3])
 """
+FLUSH = "import os; os.fsync(os.open(sys.argv[3], os.O_RDONLY))"
 
 
 def look_up(name):
@@ -60,20 +61,26 @@ def main():
     beside_gigatoken(path)
 
 
-def beside_gigatoken(corpus, rounds=5):
-    """The script holds all ids in memory, writes no index or checksum, and doesn't wait for the disk."""
+def beside_gigatoken(corpus, rounds=9):
+    """The script holds all ids in memory, writes no index or checksum, and doesn't wait for the disk.
+
+    It is also timed with that wait, which `prepare` makes so that a finished store survives a power cut.
+    """
     tokenizer = look_up(inputs.GPT2)[1]
-    row = table("prepare, GPT-2, whole processes", "MB", "tokenway prepare s", "bare gigatoken script s", "Ratio")
+    columns = "MB", "tokenway prepare s", "bare gigatoken script s", "Ratio", "with fsync s", "Ratio"
+    row = table("prepare, GPT-2, whole processes", *columns)
     for repeats in (1, 4):
         with tempfile.TemporaryDirectory(dir=inputs.BUILD) as scratch:
             path, out = Path(scratch, "texts.jsonl"), Path(scratch, "out")
             path.write_bytes(corpus.read_bytes() * repeats)
+            arguments = f"{tokenizer}/tokenizer.json", path, out / "ids"
             jobs = [
                 command(TOKENWAY, "prepare", path, "--tokenizer", tokenizer, "--out", out / "store"),
-                command(sys.executable, "-c", BARE, f"{tokenizer}/tokenizer.json", path, out / "ids"),
+                command(sys.executable, "-c", BARE, *arguments),
+                command(sys.executable, "-c", BARE + FLUSH, *arguments),
             ]
-            own, peer = into_empty(out, jobs, rounds)
-            row(round(path.stat().st_size / 1e6), own, peer, peer / own)
+            own, peer, flushed = into_empty(out, jobs, rounds)
+            row(round(path.stat().st_size / 1e6), own, peer, peer / own, flushed, flushed / own)
             out.mkdir()
             for job in jobs:
                 job()
