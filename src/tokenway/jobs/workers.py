@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+Function = TypeVar("Function", bound=Callable[..., object])
 
 _work: Callable[[object], object]  # Set in each worker process.
 
@@ -30,6 +31,16 @@ class Mapper(Protocol):
     """Gives the results in the items' order. Closing the generator stops the work."""
 
     def __call__(self, work: Callable[[Item], Result], items: Iterable[Item], /) -> Generator[Result]: ...
+
+
+def with_stack_room(function: Function) -> Function:
+    """Gives it so large a frame that all the calls under it fit in the same chunk of CPython's stack.
+
+    The usual chunks have 16 KiB, and each call that crosses an end maps a new one. When a hot loop happens to lie on
+    one, as in importing Numba, that costs a tenth of a second.
+    """
+    function.__code__ = function.__code__.replace(co_stacksize=1 << 15)
+    return function
 
 
 def available_cores() -> int:

@@ -10,7 +10,7 @@ from tokenway.sources.records import Records
 
 # `tokenizers` is about 50 times slower, so checking one token in 1,000 adds about 5%.
 _CHECKED_SHARE = 0.001
-_FIRST_CHECKED_TOKENS = 2000
+_CHECKED_AT_ONCE = 2000  # In tokens. A smaller check spends most of its time on bringing `tokenizers` into the cache.
 _MAX_CHECKED_ROW = 1 << 18
 
 
@@ -19,13 +19,15 @@ class CrossCheck:
 
     def __init__(self, reference: Encoder) -> None:
         self._reference = reference
-        self._credit = float(_FIRST_CHECKED_TOKENS)
+        self._credit = float(_CHECKED_AT_ONCE)
 
     def __call__(self, records: Records, rows: Rows) -> None:
         first_rows = np.searchsorted(rows.record_of_row, np.arange(len(records.values) + 1))
         sequences = (rows.fields[sequence.ids] for sequence in self._reference.schema.rules.sequences)
         sizes = np.sum([np.diff(ids.offsets[first_rows]) for ids in sequences], axis=0)
         self._credit += _CHECKED_SHARE * sizes.sum()
+        if self._credit < _CHECKED_AT_ONCE:
+            return
         costs = sizes + 100  # A call costs about as much as 100 tokens.
         # A long record is checked only where there is no shorter one.
         affordable = np.flatnonzero(costs <= min(max(self._credit, costs.min()), _MAX_CHECKED_ROW))

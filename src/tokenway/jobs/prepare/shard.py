@@ -18,6 +18,7 @@ from tokenway.jobs.prepare.encoders.table import encoder_for
 from tokenway.jobs.prepare.settings import Recipe
 from tokenway.jobs.prepare.spellings import STAYED_TEXT, count_spelt
 from tokenway.jobs.prepare.survey import around_errors
+from tokenway.jobs.workers import with_stack_room
 from tokenway.rows.overflow import fit, longest
 from tokenway.sources.readers.segments import Segment, SegmentReader
 from tokenway.sources.records import Bad, Records, renumbered
@@ -83,6 +84,7 @@ class ShardJob:
         self._encoder = encoder(recipe, tokenizer, is_plain=not is_fast)
         self._check = CrossCheck(encoder(recipe, tokenizer, is_plain=True)) if is_fast else None
 
+    @with_stack_room
     def __call__(self, task: ShardTask) -> tuple[ShardResult, bool]:
         """The result, and whether it is the earlier one, which holds if the input is unchanged."""
         if task.earlier is not None:

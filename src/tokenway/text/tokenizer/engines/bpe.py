@@ -145,5 +145,7 @@ def _with_every_byte(pipeline: dict[str, Any], vocab_size: int) -> tuple[dict[st
     model = pipeline["model"]
     alphabet = () if model.get("byte_fallback") else pre_tokenizers.ByteLevel.alphabet()
     missing = sorted(byte for byte in alphabet if byte not in model["vocab"])
+    if not missing:
+        return pipeline, vocab_size
     vocabulary = model["vocab"] | dict(zip(missing, itertools.count(vocab_size)))
     return pipeline | {"model": model | {"vocab": vocabulary}}, vocab_size + len(missing)
