@@ -5,13 +5,11 @@ from __future__ import annotations
 import warnings
 from typing import TYPE_CHECKING
 
-import orjson
-import tokenizers
-
 from tokenway.core.errors import DataError
 from tokenway.store.identity import TOKENIZER, template_digest
 from tokenway.store.store import Store
 from tokenway.text.tokenizer.definition import read_definition
+from tokenway.text.tokenizer.engines.exact import ExactEngine
 from tokenway.views.view import View
 
 if TYPE_CHECKING:
@@ -35,7 +33,7 @@ class TrainerTokenizer:
             if store.vocabulary_digest in self._checked:
                 continue
             pipeline = read_definition(store.tokenizer_files).pipeline
-            stored = tokenizers.Tokenizer.from_buffer(orjson.dumps(pipeline)).get_vocab()
+            stored = ExactEngine(pipeline).backend.get_vocab()
             if differing := stored.items() - self._tokenizer.get_vocab().items():
                 token, number = min(differing, key=lambda item: item[1])
                 cause = f"the trainer's tokenizer is not the one that made it: id {number} should be {token!r}"
